@@ -1,0 +1,41 @@
+"""Settings that the tests and the docstring examples share."""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import workbench as wb
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _docstring_examples(request, doctest_namespace):
+    """Examples see `wb` and `np`, and write into a folder of their own."""
+    if isinstance(request.node, pytest.DoctestItem):
+        doctest_namespace.update(wb=wb, np=np)
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+def _fail_if_skipped(report):
+    """CI installs everything, so there a skip means that a test silently did not run."""
+    if report.skipped and os.environ.get("WORKBENCH_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"A skip is a failure here: {report.longrepr}"
+    return report

@@ -1,0 +1,45 @@
+"""What opening something gives: its tensors, and all that is known about them without reading values."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+
+from workbench.core.folders import Folder
+from workbench.core.listing import Listing
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+class Finding(NamedTuple):
+    """Something wrong or worth knowing. The subject is a tensor or a file; the message gives cause and way out."""
+
+    severity: Severity
+    subject: str
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """The data behind a `Store`. Edits make new ones with `dataclasses.replace`."""
+
+    listing: Listing
+    format: str
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()  # about the files' structure; errors and warnings make a store "damaged"
+    name: str = ""  # what was opened, for titles and messages
+    folder: Folder | None = None  # where side files, such as the tokenizer, are
+    extra: Any = None  # what the format's own writer or domain needs, such as GGUF's typed metadata
+    absent: Mapping[str, str] = field(default_factory=dict)  # names in a missing shard, each with the reason
+
+    @property
+    def damage(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity != "note"]
+
+
+def findings_table(findings: Iterable[Finding]) -> pd.DataFrame:
+    """Findings as users see them, the worst first."""
+    return pd.DataFrame(sorted(findings, key=lambda found: SEVERITIES.index(found.severity)), columns=Finding._fields)

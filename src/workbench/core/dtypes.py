@@ -1,0 +1,230 @@
+"""The one table of dtypes: size, spelling in each format, and how each decodes.
+
+Blocks travel between layers in their dtype's *carrier*, always a plain NumPy type: the type itself where NumPy
+has it, the bit patterns (one unsigned integer a value) for bfloat16 and smaller floats, and decoded float32 for
+quantised blocks. So moving values never rounds them, and ml_dtypes is imported only where it is needed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.core.errors import ArgumentError, UnreadableError
+
+Array = NDArray[Any]
+Kind = Literal["float", "int", "bool", "complex", "block", "opaque"]
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """One element type. `block_values` values fill `block_bytes` bytes."""
+
+    name: str
+    kind: Kind
+    block_bytes: int
+    carrier_name: str
+    block_values: int = 1
+    safetensors: str | None = None
+    gguf: str | None = None
+    onnx: int | None = None
+    torch: bool = False  # torch has a dtype of this name
+    unpack: Callable[[Array], Array] | None = field(default=None, repr=False)  # flat bytes to flat carrier
+    why_unreadable: str = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.kind == "opaque":
+            return opaque, (self.name, self.why_unreadable, self.block_bytes)
+        return get, (self.name,)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @cached_property
+    def carrier(self) -> np.dtype[Any]:
+        return np.dtype(self.carrier_name)
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.block_bytes / self.block_values
+
+    @property
+    def is_floating(self) -> bool:
+        return self.kind in ("float", "block")
+
+    @cached_property
+    def is_coded(self) -> bool:
+        """Whether the carrier holds bit patterns of a float type that NumPy lacks."""
+        return self.kind == "float" and self.carrier.kind == "u"
+
+    @property
+    def decoded(self) -> "DType":
+        """The dtype of a tensor whose values were rearranged, which breaks up quantised blocks."""
+        return FLOAT32 if self.kind == "block" else self
+
+    @property
+    def value_type(self) -> np.dtype[Any]:
+        """The NumPy type that `values` returns."""
+        return np.dtype(np.float32) if self.is_coded else self.carrier
+
+    @property
+    def raw_type(self) -> np.dtype[Any]:
+        """The ml_dtypes or NumPy type that the carrier can be viewed as."""
+        if not self.is_coded:
+            return self.carrier
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, self.name))
+
+    @cached_property
+    def code_values(self) -> Array:
+        """The float32 value of each bit pattern, for a type of at most 16 bits."""
+        codes = np.arange(1 << 8 * self.carrier.itemsize, dtype=f"u{self.carrier.itemsize}")
+        if self is BFLOAT16:
+            return self.values(codes)
+        return codes.view(self.raw_type).astype(np.float32)
+
+    def nbytes(self, count: Any) -> Any:
+        """Bytes that `count` values fill; `count` is an integer or an array of them."""
+        return -(-count // self.block_values) * self.block_bytes
+
+    def values(self, block: Array) -> Array:
+        """A carrier block as numbers: floats that NumPy lacks are widened to float32, exactly."""
+        if not self.is_coded:
+            return block
+        if self is BFLOAT16:
+            return np.asarray(np.left_shift(block, 16, dtype=np.uint32)).view(np.float32)
+        return np.asarray(self.code_values.take(block))
+
+    def to_bytes(self, block: Array) -> Array:
+        """A carrier block as its flat, row-major, little-endian bytes."""
+        if self.kind == "block":
+            raise UnreadableError(f"These {self.name} values exist only decoded. Cast them to float32 first.")
+        flat = np.ascontiguousarray(block).reshape(-1).view(np.uint8)
+        if self.block_values == 2:
+            flat = np.pad(flat, (0, flat.size % 2))
+            return flat[0::2] & 15 | flat[1::2] << 4
+        return flat
+
+
+def _unpack_nibbles(data: Array) -> Array:
+    """Two values a byte, the low nibble first."""
+    return np.stack([data & 15, data >> 4], axis=-1).reshape(-1)
+
+
+def _plain(name: str, kind: Kind, safetensors: str | None, onnx: int | None, gguf: str | None = None) -> DType:
+    return DType(name, kind, np.dtype(name).itemsize, name, 1, safetensors, gguf, onnx, torch=True)
+
+
+def _float8(name: str, safetensors: str | None, onnx: int | None) -> DType:
+    return DType(name, "float", 1, "uint8", 1, safetensors, None, onnx, torch=safetensors is not None)
+
+
+def _float6(name: str, safetensors: str) -> DType:
+    why = "safetensors packs four 6-bit values into three bytes, and does not say in which bit order"
+    return DType(name, "float", 3, "uint8", 4, safetensors, why_unreadable=why)
+
+
+TABLE: dict[str, DType] = {
+    dtype.name: dtype
+    for dtype in (
+        _plain("bool", "bool", "BOOL", 9),
+        _plain("uint8", "int", "U8", 2),
+        _plain("int8", "int", "I8", 3, "I8"),
+        _plain("uint16", "int", "U16", 4),
+        _plain("int16", "int", "I16", 5, "I16"),
+        _plain("uint32", "int", "U32", 12),
+        _plain("int32", "int", "I32", 6, "I32"),
+        _plain("uint64", "int", "U64", 13),
+        _plain("int64", "int", "I64", 7, "I64"),
+        _plain("float16", "float", "F16", 10, "F16"),
+        _plain("float32", "float", "F32", 1, "F32"),
+        _plain("float64", "float", "F64", 11, "F64"),
+        _plain("complex64", "complex", "C64", 14),
+        _plain("complex128", "complex", None, 15),
+        DType("bfloat16", "float", 2, "uint16", 1, "BF16", "BF16", 16, torch=True),
+        _float8("float8_e4m3fn", "F8_E4M3", 17),
+        _float8("float8_e4m3fnuz", "F8_E4M3FNUZ", 18),
+        _float8("float8_e5m2", "F8_E5M2", 19),
+        _float8("float8_e5m2fnuz", "F8_E5M2FNUZ", 20),
+        _float8("float8_e8m0fnu", "F8_E8M0", 24),
+        _float8("float8_e4m3", None, None),
+        _float8("float8_e3m4", None, None),
+        _float8("float8_e4m3b11fnuz", None, None),
+        DType("float4_e2m1fn", "float", 1, "uint8", 2, "F4", None, 23, unpack=_unpack_nibbles),
+        _float6("float6_e2m3fn", "F6_E2M3"),
+        _float6("float6_e3m2fn", "F6_E3M2"),
+        # gemma.cpp's encodings. Each tensor has a scale of its own, so the .sbs reader decodes them.
+        DType("sfp", "block", 1, "float32"),
+        DType("nuq", "block", 144, "float32", 256),
+        DType("sbs_i8", "block", 132, "float32", 128),
+    )
+}
+BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = (TABLE[name] for name in ("bfloat16", "float16", "float32", "float64"))
+UINT8 = TABLE["uint8"]
+
+BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in TABLE.values() if dtype.safetensors}
+BY_ONNX = {dtype.onnx: dtype for dtype in TABLE.values() if dtype.onnx}
+_ALIASES = {
+    **{spelling.lower(): dtype for spelling, dtype in BY_SAFETENSORS.items()},
+    "fp16": FLOAT16,
+    "half": FLOAT16,
+    "fp32": FLOAT32,
+    "float": FLOAT32,
+    "fp64": FLOAT64,
+    "double": FLOAT64,
+}
+
+
+def _unpack_ggml(name: str, data: Array) -> Array:
+    from workbench.core import ggml
+
+    return ggml.decode(name, data)
+
+
+@cache
+def ggml_types() -> dict[int, DType]:
+    """Every ggml type by its number in a GGUF file. The gguf package is slow to import, so this is on demand."""
+    import gguf
+
+    plain = {dtype.gguf: dtype for dtype in TABLE.values()}
+    types = {}
+    for kind, (values, size) in gguf.GGML_QUANT_SIZES.items():
+        name = kind.name
+        why = "" if kind in gguf.quants._type_traits else f"the gguf package has no decoder for {name}"
+        unpack = partial(_unpack_ggml, name)
+        block = DType(name, "block", size, "float32", values, gguf=name, unpack=unpack, why_unreadable=why)
+        types[int(kind)] = plain.get(name, block)
+    return types
+
+
+def opaque(name: str, why: str, itemsize: int = 0) -> DType:
+    """A type that can be listed but not read, such as strings or pickled objects."""
+    return _opaque(name, why, itemsize)
+
+
+@lru_cache(maxsize=256)
+def _opaque(name: str, why: str, itemsize: int) -> DType:
+    return DType(name, "opaque", itemsize, "uint8", why_unreadable=why)
+
+
+def get(spec: object) -> DType:
+    """The dtype for a name ("bfloat16", "bf16", "Q4_K") or for a NumPy, ml_dtypes or torch type."""
+    if isinstance(spec, DType):
+        return spec
+    name = np.dtype(spec).name if isinstance(spec, type | np.dtype) else str(spec).removeprefix("torch.")
+    key = name.strip().lower()
+    found = TABLE.get(key) or _ALIASES.get(key)
+    found = found or next((dtype for dtype in ggml_types().values() if dtype.name.lower() == key), None)
+    if found is None:
+        raise ArgumentError(f"Unknown dtype {name!r}. Use one of {', '.join(TABLE)}, or a GGUF type such as Q8_0.")
+    return found
+
+
+@cache
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """The dtype of a NumPy array, whatever its byte order; one that holds no numbers is opaque."""
+    return TABLE.get(dtype.name) or opaque(dtype.name, f"{dtype} is not a tensor dtype", dtype.itemsize)

@@ -1,0 +1,84 @@
+"""Every error and warning that is raised on purpose."""
+
+import importlib
+import warnings
+from pathlib import Path
+from sys import _getframe
+from types import FrameType, ModuleType
+
+
+class WorkbenchError(Exception):
+    """The base of every error raised on purpose."""
+
+    def __str__(self) -> str:
+        # KeyError would show its message quoted and escaped.
+        return str(self.args[0]) if self.args else ""
+
+
+class ArgumentError(WorkbenchError, ValueError):
+    """A call cannot be carried out as it was asked."""
+
+
+class BadIndexError(WorkbenchError, IndexError):
+    """An index does not fit a tensor's shape."""
+
+
+class UnknownNameError(WorkbenchError, KeyError):
+    """No tensor, token or entry has this name."""
+
+
+class NotFoundError(WorkbenchError, FileNotFoundError):
+    """A file, folder or repository does not exist."""
+
+
+class ExistsError(WorkbenchError, FileExistsError):
+    """Writing would replace something."""
+
+
+class AccessError(WorkbenchError, OSError):
+    """A file or server could not be read or written."""
+
+
+class ChangedError(AccessError):
+    """A file changed after it was opened."""
+
+
+class FormatError(WorkbenchError, ValueError):
+    """Bytes are not what their format demands."""
+
+
+class LimitError(FormatError):
+    """Input is past one of the limits in `core.limits`."""
+
+
+class UnreadableError(WorkbenchError, ValueError):
+    """A tensor is listed, but its values cannot be had."""
+
+
+class MissingPackageError(WorkbenchError, ImportError):
+    """An optional package is needed and is not installed."""
+
+
+class WorkbenchWarning(UserWarning):
+    """The call went on, but something needs attention."""
+
+
+def warn(message: str) -> None:
+    """Warn at the first caller outside this package, so that each notebook cell sees its own warning."""
+    package = str(Path(__file__).parents[1])
+    frame: FrameType | None = _getframe()
+    level = 1
+    while frame and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, WorkbenchWarning, stacklevel=level)
+
+
+def require(module: str, purpose: str, install: str | None = None) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"{purpose} needs {module}, which could not be imported ({error}). "
+            f"Install it with: pip install {install or module}"
+        ) from error

@@ -1,0 +1,93 @@
+"""Folders: where a checkpoint's shards and side files are found, locally or remotely."""
+
+import os
+import posixpath
+from abc import ABC, abstractmethod
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from workbench.core import limits
+from workbench.core.errors import AccessError, FormatError, NotFoundError
+from workbench.core.sources import ByteSource, FileSource
+
+
+class Folder(ABC):
+    """Names inside a folder are relative and use `/`; none may lead out of it."""
+
+    name: str  # the path or URL, for messages
+    remote = False
+
+    @abstractmethod
+    def entries(self) -> list[str]:
+        """The names directly inside, sorted, subfolders ending in `/`. Empty where a server cannot list."""
+
+    @abstractmethod
+    def _source(self, name: str) -> ByteSource: ...
+
+    @abstractmethod
+    def _subfolder(self, name: str) -> "Folder": ...
+
+    def inside(self, name: str) -> str:
+        clean = posixpath.normpath(name.replace("\\", "/"))
+        if clean.split("/")[0] in ("", "..") or PureWindowsPath(clean).drive or "\0" in clean:
+            raise FormatError(f"{name!r} points outside {self.name}, so it is not followed.")
+        return clean
+
+    def source(self, name: str) -> ByteSource:
+        """The file called `name`; `NotFoundError` where there is none."""
+        return self._source(self.inside(name))
+
+    def subfolder(self, name: str) -> "Folder":
+        return self._subfolder(self.inside(name))
+
+    def find(self, name: str) -> ByteSource | None:
+        try:
+            return self.source(name)
+        except NotFoundError:
+            return None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """The JSON object in a side file, or None where there is no such file."""
+        source = self.find(name)
+        return None if source is None else read_json(source)
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.name = str(self.path)
+
+    def entries(self) -> list[str]:
+        try:
+            with os.scandir(self.path) as found:
+                return sorted(entry.name + "/" * entry.is_dir() for entry in found)
+        except OSError as error:
+            raise AccessError(f"Cannot list {self.name}: {error.strerror}.") from error
+
+    def _source(self, name: str) -> ByteSource:
+        if not os.path.isfile(self.path / name):  # a pipe or a device would block
+            raise NotFoundError(f"{self.name} has no file called {name!r}.")
+        return FileSource(self.path / name)
+
+    def _subfolder(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.path / name)
+
+
+def read_side_file(source: ByteSource) -> bytes:
+    """All of a config, index or tokenizer file."""
+    limits.enforce(source.size, limits.SIDE_FILE_BYTES, "bytes", source.name)
+    return source.read(0, source.size)
+
+
+def read_json(source: ByteSource) -> dict[str, Any]:
+    """A JSON object from a file that people may have edited."""
+    import json  # unlike msgspec, it takes byte-order marks, UTF-16, and the NaN that Python writes
+
+    data = read_side_file(source)
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{source.name} is not valid JSON: {error}. Mend it, or download it again.") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{source.name} should hold a JSON object, but holds a {type(value).__name__}.")
+    return value

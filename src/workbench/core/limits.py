@@ -1,0 +1,21 @@
+"""Limits on input, each set above what real checkpoints reach."""
+
+from workbench.core.errors import LimitError
+
+HEADER_BYTES = 512 << 20  # a sound safetensors file with a 132 MB header exists
+PICKLE_BYTES = 512 << 20
+SIDE_FILE_BYTES = 512 << 20  # a config, shard index or tokenizer
+TENSORS = 5_000_000  # the same file has 1.3 million
+SHARDS = 100_000
+RANK = 32
+NESTING = 100
+VALUES = 1 << 56  # in one tensor; its size in bits then fits in an int64
+
+
+def enforce(found: int, limit: int, what: str, where: str) -> None:
+    """Refuse `found` when it is past `limit`; `what` is a plural such as "tensors"."""
+    if found > limit:
+        raise LimitError(
+            f"{where} has {found:,} {what}, and the limit is {limit:,}. "
+            "It is probably damaged; if it is sound, split it into smaller parts."
+        )

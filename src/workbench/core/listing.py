@@ -1,0 +1,261 @@
+"""A list of tensors held as columns, since a checkpoint may have a million of them."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from workbench.core import limits
+from workbench.core.arrays import LazyArray
+from workbench.core.dtypes import Array, DType
+from workbench.core.errors import UnknownNameError
+from workbench.core.names import NameParts, close_matches
+from workbench.core.sources import ByteSource
+from workbench.core.stored import StoredArray
+from workbench.core.text import some
+from workbench.core.tiles import Shape
+
+
+def objects(items: Iterable[Any], count: int = -1) -> Array:
+    """A 1-D object array; `np.array` would unpack tuples."""
+    return np.fromiter(items, object, count)
+
+
+def repeated(item: object, count: int) -> Array:
+    column = np.empty(count, object)
+    column.fill(item)
+    return column
+
+
+def count_values(shapes: Sequence[Shape], where: str) -> Array:
+    """The number of values in each shape. Refuses ranks and sizes past the limits."""
+    limits.enforce(len(shapes), limits.TENSORS, "tensors", where)
+    counts = dict.fromkeys(shapes, 0)
+    for shape in counts:
+        limits.enforce(len(shape), limits.RANK, "axes in one tensor", where)
+        limits.enforce(prod(abs(size) or 1 for size in shape), limits.VALUES, "values in one tensor", where)
+        counts[shape] = prod(shape)
+    return np.fromiter(map(counts.__getitem__, shapes), np.int64, len(shapes))
+
+
+class Pack(NamedTuple):
+    """Small tensors that lie close together, as segments of one flat array."""
+
+    array: StoredArray
+    rows: Array
+    starts: Array
+    stops: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """Tensors in the order of their files. Every field is an array with one entry a tensor; names are unique."""
+
+    names: Array  # str
+    shapes: Array  # tuple
+    dtypes: Array  # DType
+    params: Array  # int64
+    nbytes: Array  # int64
+    files: Array  # str, as shown in the table; "" for a tensor in memory
+    places: Array  # a LazyArray, or a ByteSource that holds the tensor row-major and little-endian
+    offsets: Array  # int64, for places that are byte sources
+    ties: Array  # None, or a hashable that tensors sharing their storage have in common
+
+    @classmethod
+    def stored(
+        cls,
+        source: ByteSource,
+        names: Sequence[str],
+        shapes: Sequence[Shape],
+        dtypes: Sequence[DType],
+        offsets: Sequence[int] | Array,
+        file: str = "",
+    ) -> "Listing":
+        """Plain tensors in one source, with no object made for each. `with_arrays` puts in the exceptions."""
+        count = len(names)
+        params, kinds = count_values(shapes, source.name), objects(dtypes, count)
+        nbytes = np.empty(count, np.int64)
+        for dtype, rows in _groups(kinds):
+            nbytes[rows] = dtype.nbytes(params[rows])
+        return cls(
+            objects(names, count),
+            objects(shapes, count),
+            kinds,
+            params,
+            nbytes,
+            repeated(file, count),
+            repeated(source, count),
+            np.asarray(offsets, np.int64),
+            repeated(None, count),
+        )
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, LazyArray], file: str = "", ties: Mapping[str, Hashable] = {}) -> "Listing":
+        """Any lazy arrays, by name."""
+        count, values = len(arrays), arrays.values()
+        shapes = [array.shape for array in values]
+        return cls(
+            objects(arrays, count),
+            objects(shapes, count),
+            objects((array.dtype for array in values), count),
+            count_values(shapes, file or "The store"),
+            np.fromiter((array.nbytes for array in values), np.int64, count),
+            repeated(file, count),
+            objects(values, count),
+            np.zeros(count, np.int64),
+            objects(map(ties.get, arrays), count),
+        )
+
+    @classmethod
+    def join(cls, listings: Sequence["Listing"]) -> "Listing":
+        """Several listings end to end. The caller sees to it that the names stay unique."""
+        if len(listings) < 2:
+            return listings[0] if listings else cls.of({})
+        return cls(*(np.concatenate([getattr(part, column.name) for part in listings]) for column in fields(cls)))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def take(self, rows: Array | Sequence[int]) -> "Listing":
+        """The rows under a mask, or at the given positions."""
+        chosen = rows if isinstance(rows, np.ndarray) else np.array(rows, np.intp)
+        return Listing(*(getattr(self, column.name)[chosen] for column in fields(self)))
+
+    def renamed(self, names: Iterable[str]) -> "Listing":
+        return replace(self, names=objects(names, len(self)))
+
+    def with_arrays(self, arrays: Mapping[int, LazyArray]) -> "Listing":
+        """A listing in which the given rows hold other arrays. They keep their names and files, and lose ties."""
+        if not arrays:
+            return self
+        new, rows = Listing.of({str(row): array for row, array in arrays.items()}), list(arrays)
+        columns = {}
+        for column in ("shapes", "dtypes", "params", "nbytes", "places", "offsets", "ties"):
+            columns[column] = getattr(self, column).copy()
+            columns[column][rows] = getattr(new, column)
+        return replace(self, **columns)
+
+    def array(self, row: int) -> LazyArray:
+        place = self.places[row]
+        if isinstance(place, LazyArray):
+            return place
+        return StoredArray(place, int(self.offsets[row]), self.shapes[row], self.dtypes[row])
+
+    def __getitem__(self, name: str) -> LazyArray:
+        return self.array(self.row(name))
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self.rows
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        return dict(zip(self.names.tolist(), range(len(self)), strict=True))
+
+    def row(self, name: str) -> int:
+        """A tensor's position; a wrong name is an error that offers close matches."""
+        if name in self:
+            return self.rows[name]
+        close = close_matches(str(name), self.names.tolist())
+        hint = f"Did you mean {some(map(repr, close))}?" if close else "store.table lists the names."
+        raise UnknownNameError(f"No tensor is called {name!r:.300}. {hint}")
+
+    @cached_property
+    def _name_parts(self) -> NameParts:
+        return NameParts(self.names.tolist())
+
+    @property
+    def order(self) -> Array:
+        """The rows in natural order of their names."""
+        return self._name_parts.order
+
+    @property
+    def modules(self) -> Array:
+        return self._name_parts.modules_and_layers[0]
+
+    @property
+    def layers(self) -> Array:
+        """Each tensor's block number, or -1."""
+        return self._name_parts.modules_and_layers[1]
+
+    @cached_property
+    def dtype_names(self) -> Array:
+        codes, kinds = pd.factorize(self.dtypes)
+        return objects(dtype.name for dtype in kinds)[codes]
+
+    @cached_property
+    def counted(self) -> Array:
+        """False for a tensor that is tied to an earlier one, so that totals count shared storage once."""
+        codes = pd.factorize(self.ties)[0]
+        return (codes < 0) | ~pd.Index(codes).duplicated()
+
+    @cached_property
+    def unreadable(self) -> dict[int, str]:
+        """The rows whose values cannot be had, each with the reason."""
+        reasons = {}
+        for dtype, rows in _groups(self.dtypes):
+            if dtype.why_unreadable:
+                reasons.update(dict.fromkeys(rows.tolist(), dtype.why_unreadable))
+        for row in np.flatnonzero(self._lazy).tolist():
+            if why := self.places[row].why_unreadable:
+                reasons[row] = why
+        return reasons
+
+    @cached_property
+    def _lazy(self) -> Array:
+        codes, places = pd.factorize(self.places)
+        return np.array([isinstance(place, LazyArray) for place in places], bool)[codes]
+
+    def sources(self) -> list[ByteSource]:
+        """Every file that a tensor is read from."""
+        found = (place.sources() if isinstance(place, LazyArray) else [place] for place in pd.unique(self.places))
+        return list(dict.fromkeys(source.origin for sources in found for source in sources))
+
+    def frame(self, columns: Mapping[str, Any]) -> pd.DataFrame:
+        """A table of one value a row, as users see it: by name in natural order, with `layer` and `module` last."""
+        order = self.order
+        layers = self.layers[order]
+        data = {name: column[order] for name, column in columns.items()}
+        data |= {"layer": pd.arrays.IntegerArray(layers, layers < 0), "module": self.modules[order]}
+        return pd.DataFrame(data, pd.Index(self.names[order], name="name"), copy=False)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """Shared by every caller: copy it before changing it."""
+        sizes = {"params": self.params, "bytes": self.nbytes}
+        return self.frame({"shape": self.shapes, "dtype": self.dtype_names, **sizes, "file": self.files})
+
+    def packs(self, rows: Array, window: int) -> tuple[list[Pack], Array]:
+        """Gather the small, plain tensors among `rows` into packs of about `window` bytes; also give the other rows.
+
+        One read and one kernel call then serve hundreds of tensors.
+        """
+        small = ~self._lazy[rows] & (self.nbytes[rows] <= window // 4) & (self.params[rows] > 0)
+        packs, rest = [], [rows[~small]]
+        for dtype, same_dtype in _groups(self.dtypes[rows[small]]):
+            chosen = rows[small][same_dtype]
+            if dtype.kind != "block" and dtype.block_values > 1:  # a tensor may end in mid-byte
+                rest.append(chosen)
+                continue
+            offsets = self.offsets[chosen]
+            keys = offsets % dtype.block_bytes, offsets // window, pd.factorize(self.places[chosen])[0]
+            order = np.lexsort((offsets, *keys))
+            cuts = np.flatnonzero(np.any([np.diff(key[order]) for key in keys], axis=0)) + 1
+            packs += [self._pack(members, dtype) for members in np.split(chosen[order], cuts)]
+        return packs, np.concatenate(rest)
+
+    def _pack(self, rows: Array, dtype: DType) -> Pack:
+        first = int(self.offsets[rows[0]])
+        starts = (self.offsets[rows] - first) // dtype.block_bytes * dtype.block_values
+        stops = starts + self.params[rows]
+        return Pack(StoredArray(self.places[rows[0]], first, (int(stops.max()),), dtype), rows, starts, stops)
+
+
+def _groups(column: Array) -> Iterator[tuple[Any, Array]]:
+    """Each distinct value in a column of few, with its positions."""
+    codes, values = pd.factorize(column)
+    for code, value in enumerate(values):
+        yield value, np.flatnonzero(codes == code)

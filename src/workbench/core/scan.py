@@ -1,0 +1,181 @@
+"""The one block scan: cut arrays into cache-sized blocks, run a kernel on each, and merge the results."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import wait as wait_for
+from contextlib import ExitStack
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from workbench.core import tiles
+from workbench.core.arrays import LazyArray, shared_tile
+from workbench.core.errors import ArgumentError
+from workbench.core.progress import Progress
+from workbench.core.sources import reading
+from workbench.core.tiles import Box, Shape
+
+Partial = TypeVar("Partial")
+ExecutorLike = Any  # None for the default threads, a concurrent.futures.Executor, or a Dask client
+
+BLOCK_BYTES = 2 << 20  # smaller blocks fit a nearer cache, but lose more to Python's overhead
+_REMOTE_BLOCK_BYTES = 4 << 20
+_SMALLEST_TASK, _LARGEST_TASK, _TASKS_A_SCAN = 4 << 20, 64 << 20, 48
+_JOB_BYTES = 64 << 10  # the cost of starting a job, as bytes that could be scanned meanwhile
+_MOST_THREADS = 16  # beyond this the GIL is the limit, and memory would pass its bound
+_REMOTE_THREADS = 8
+
+
+class Job(NamedTuple):
+    """Arrays of one shape to be scanned in step. `context` is anything picklable that the kernel needs."""
+
+    arrays: tuple[LazyArray, ...]
+    context: Any = None
+    tile: Shape | None = None  # chosen from the arrays when None
+
+
+class _Piece(NamedTuple):
+    number: int
+    job: Job
+    tile: Shape
+    start: int
+    stop: int
+
+
+class _Task(NamedTuple, Generic[Partial]):
+    kernel: Callable[[Job, Box], Partial]
+    merge: Callable[[Partial, Partial], Partial]
+    pieces: list[_Piece]
+    nbytes: int
+
+    def run(self, stop: threading.Event | None = None) -> list[tuple[int, Partial]]:
+        results = []
+        with reading():
+            for number, job, tile, start, end in self.pieces:
+                partial = None
+                for box in tiles.boxes(job.arrays[0].shape, tile, start, end):
+                    if stop is not None and stop.is_set():
+                        return []
+                    block = self.kernel(job, box)
+                    partial = block if partial is None else self.merge(partial, block)
+                results.append((number, partial))
+        return results  # type: ignore[return-value]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_first(first: Partial, _: Partial) -> Partial:
+    """The merge for kernels that write their result elsewhere."""
+    return first
+
+
+def scan(
+    jobs: Sequence[Job],
+    kernel: Callable[[Job, Box], Partial],
+    merge: Callable[[Partial, Partial], Partial] = keep_first,
+    *,
+    executor: ExecutorLike = None,
+    label: str = "Scanning",
+    most_threads: int = _MOST_THREADS,
+) -> list[Partial | None]:
+    """For each job, `kernel(job, box)` over all its blocks, merged in row-major order of the blocks.
+
+    A job with no values gives None. The kernel reads its own block, with `job.arrays[i].read(box)`. It and `merge`
+    must be picklable, and `merge` may reuse its first argument. How the work is cut does not depend on the
+    executor, so every executor gives the same bits. A kernel with large tiles lowers `most_threads` to bound memory.
+    """
+    sources = [{source for array in job.arrays for source in array.sources()} for job in jobs]
+    remote = any(source.remote for found in sources for source in found)
+    sizes = [sum(array.size * array.dtype.carrier.itemsize for array in job.arrays) for job in jobs]
+    total = sum(sizes)
+    target = min(max((total + _JOB_BYTES * len(jobs)) // _TASKS_A_SCAN, _SMALLEST_TASK), _LARGEST_TASK)
+
+    def tasks() -> Iterator[_Task[Partial]]:
+        pieces: list[_Piece] = []
+        cost = nbytes = 0
+        for number, (job, size) in enumerate(zip(jobs, sizes, strict=True)):
+            if not size:
+                continue
+            tile = job.tile or block_tile(job.arrays, remote)
+            count = tiles.count_boxes(job.arrays[0].shape, tile)
+            in_order = any(source.sequential for source in sources[number])
+            step = count if in_order else max(1, target * count // size)
+            for start in range(0, count, step):
+                stop = min(start + step, count)
+                pieces.append(_Piece(number, job, tile, start, stop))
+                nbytes += size * stop // count - size * start // count
+                cost += _JOB_BYTES
+                if cost + nbytes >= target * 3 // 4:
+                    yield _Task(kernel, merge, pieces, nbytes)
+                    pieces, cost, nbytes = [], 0, 0
+        if pieces:
+            yield _Task(kernel, merge, pieces, nbytes)
+
+    threads = min(max(usable_cores(), _REMOTE_THREADS * remote), most_threads)
+    if total + _JOB_BYTES * len(jobs) <= _SMALLEST_TASK and not remote:
+        threads = 0  # starting threads would take longer than the work
+    results: list[Any] = [None] * len(jobs)
+    with Progress(label, total) as progress, ExitStack() as cleanup:
+        for partials in _run(tasks(), executor, threads, progress, cleanup):
+            for number, partial in partials:
+                results[number] = partial if results[number] is None else merge(results[number], partial)
+    return results
+
+
+def block_tile(arrays: tuple[LazyArray, ...], remote: bool = False) -> Shape:
+    """The tile that a scan picks for arrays of one shape."""
+    itemsize = max(2, *(array.dtype.carrier.itemsize for array in arrays))
+    values = (_REMOTE_BLOCK_BYTES if remote else BLOCK_BYTES) // itemsize
+    return arrays[0].tile(values) if len(arrays) == 1 else shared_tile(arrays, values)
+
+
+def _run(
+    tasks: Iterator[_Task[Partial]], executor: ExecutorLike, threads: int, progress: Progress, cleanup: ExitStack
+) -> Iterator[list[tuple[int, Partial]]]:
+    """Each task's results, in order. Only a few tasks are in flight, so finished ones cannot pile up."""
+    stop = None
+    if executor is None and not threads:
+        yield from (task.run() for task in tasks)
+        return
+    if executor is None:
+        executor = cleanup.enter_context(ThreadPoolExecutor(threads, "workbench"))
+        stop, window = threading.Event(), 3 * threads
+        cleanup.callback(stop.set)
+    else:
+        executor, window = _as_executor(executor)
+
+    waiting: deque[tuple[Future[list[tuple[int, Partial]]], int]] = deque()
+
+    @cleanup.callback
+    def settle() -> None:
+        # Tasks that still run might write to a file that the caller is about to remove.
+        wait_for([future for future, _ in waiting if not future.cancel()], timeout=0 if stop else 10)
+
+    def oldest() -> list[tuple[int, Partial]]:
+        future, nbytes = waiting[0]
+        while not wait_for([future], timeout=0.2).done:  # a time-out lets Ctrl-C through on Windows
+            progress.advance(0)
+        waiting.popleft()
+        progress.advance(nbytes)
+        return future.result()
+
+    for task in tasks:
+        waiting.append((executor.submit(task.run, stop), task.nbytes))
+        if len(waiting) >= window:
+            yield oldest()
+    while waiting:
+        yield oldest()
+
+
+def _as_executor(executor: ExecutorLike) -> tuple[Executor, int]:
+    """A caller's executor, and how many tasks to keep in flight on it."""
+    if hasattr(executor, "get_executor"):  # a Dask client
+        return executor.get_executor(pure=False), max(16, 4 * sum(executor.nthreads().values()))
+    if isinstance(executor, Executor):
+        return executor, 4 * getattr(executor, "_max_workers", _MOST_THREADS)
+    raise ArgumentError(
+        f"executor= takes a concurrent.futures.Executor or a Dask client, not a {type(executor).__name__}."
+    )

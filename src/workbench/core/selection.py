@@ -1,0 +1,105 @@
+"""Choosing tensors by name, dtype and shape."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.core import dtypes
+from workbench.core.dtypes import Array
+from workbench.core.errors import ArgumentError
+from workbench.core.listing import Listing
+from workbench.core.tiles import Shape
+
+# A name, a glob, a compiled regex, several of those, a boolean Series, or a table indexed by name.
+Selector = Any
+ShapeFilter = int | str | Sequence[int | str | None]
+
+
+def select(listing: Listing, pattern: Selector = None, dtype: Any = None, shape: ShapeFilter | None = None) -> Array:
+    """A mask of the rows that pass every filter that is given."""
+    mask = np.ones(len(listing), bool)
+    if pattern is not None:
+        mask &= by_name(listing, pattern)
+    if dtype is not None:
+        mask &= by_dtype(listing, dtype)
+    if shape is not None:
+        mask &= by_shape(listing, shape)
+    return mask
+
+
+def required_rows(listing: Listing, pattern: Selector) -> list[int]:
+    """The rows that an edit names. Naming none is an error, since it is nearly always a slip."""
+    rows: list[int] = np.flatnonzero(by_name(listing, pattern)).tolist()
+    if not rows and isinstance(pattern, str | re.Pattern):
+        listing.row(pattern if isinstance(pattern, str) else pattern.pattern)
+    return rows
+
+
+def by_name(listing: Listing, pattern: Selector) -> Array:
+    mask = np.zeros(len(listing), bool)
+    if isinstance(pattern, str) and pattern in listing:
+        mask[listing.rows[pattern]] = True
+    elif isinstance(pattern, str | re.Pattern):
+        search = (_as_regex(pattern) if isinstance(pattern, str) else pattern).search
+        mask[:] = [search(name) is not None for name in listing.names.tolist()]
+    elif isinstance(pattern, pd.Series) and pd.api.types.is_bool_dtype(pattern):
+        return by_name(listing, pattern.index[pattern.fillna(False).to_numpy(bool)])
+    elif isinstance(pattern, pd.DataFrame) or (isinstance(pattern, pd.Series) and pattern.index.name == "name"):
+        return by_name(listing, pattern.index)
+    elif isinstance(pattern, Iterable):
+        for item in pattern:
+            if item not in listing and (isinstance(item, re.Pattern) or (isinstance(item, str) and _is_glob(item))):
+                mask |= by_name(listing, item)
+            else:
+                mask[listing.row(item)] = True
+    else:
+        raise ArgumentError(
+            f"Tensors are chosen with a glob, a regex, names, a boolean Series or a table, not {pattern!r:.60}."
+        )
+    return mask
+
+
+def _is_glob(text: str) -> bool:
+    return any(mark in text for mark in "*?[")
+
+
+def _as_regex(text: str) -> re.Pattern[str]:
+    """A glob matches whole names. Plain text matches whole segments: "layers.1" is not in "layers.12"."""
+    if _is_glob(text):
+        return re.compile(rf"\A{fnmatch.translate(text)}")
+    before, after = ("" if end in "./" else edge for end, edge in ((text[:1], "(?<![^./])"), (text[-1:], "(?![^./])")))
+    return re.compile(before + re.escape(text) + after)
+
+
+def by_dtype(listing: Listing, wanted: Any) -> Array:
+    present = set(listing.dtype_names.tolist())
+    specs = wanted if isinstance(wanted, list | tuple | set) else [wanted]
+    names = {spec if isinstance(spec, str) and spec in present else dtypes.get(spec).name for spec in specs}
+    return pd.Index(listing.dtype_names, dtype=object).isin(names)
+
+
+def by_shape(listing: Listing, wanted: ShapeFilter) -> Array:
+    """A number matches any axis. A shape matches axis by axis, with `*`, None or -1 for any size."""
+    sizes = _parse_shape(wanted)
+
+    def fits(shape: Shape) -> bool:
+        if isinstance(sizes, int):
+            return sizes in shape
+        return len(shape) == len(sizes) and all(want in (-1, size) for want, size in zip(sizes, shape, strict=True))
+
+    codes, shapes = pd.factorize(listing.shapes)
+    return np.array([fits(shape) for shape in shapes], bool)[codes]
+
+
+def _parse_shape(wanted: ShapeFilter) -> int | list[int]:
+    try:
+        if isinstance(wanted, int | np.integer) or (isinstance(wanted, str) and wanted.strip().isdigit()):
+            return int(wanted)
+        sides = re.findall(r"[^\s,x×()\[\]]+", wanted.replace("torch.Size", "")) if isinstance(wanted, str) else wanted
+        return [-1 if side in (None, "*", "?", "None") else int(side) for side in sides]  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{wanted!r} is not a shape. Write 4096 for any axis, or (*, 4096).") from None

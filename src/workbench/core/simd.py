@@ -1,0 +1,121 @@
+"""What Numba kernels share: the decorator, and decoding of floats in registers.
+
+Importing this imports Numba, which takes half a second, so import kernels inside the function that calls them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from workbench.core import dtypes
+from workbench.core.dtypes import Array, DType
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first call, cache on disk, and release the GIL. Arithmetic is strict IEEE."""
+    return _compile(function, fastmath=False)
+
+
+def summing_kernel(function: Callable[..., Any]) -> Any:
+    """The same, but sums may be reordered so that they vectorise. NaN and Inf keep their meaning."""
+    return _compile(function, fastmath={"reassoc", "contract", "nsz"})
+
+
+def _compile(function: Callable[..., Any], fastmath: Any) -> Any:
+    options: dict[str, Any] = {"nogil": True, "fastmath": fastmath, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # neither the install folder nor the home folder can be written
+        return numba.njit(**options)(function)
+
+
+def _bit_cast(source: Any, target: Any) -> Any:
+    @intrinsic
+    def cast(_: Any, value: Any) -> Any:
+        def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            return builder.bitcast(arguments[0], context.get_value_type(target))
+
+        return target(source), build
+
+    return cast
+
+
+float_bits = _bit_cast(types.float32, types.int32)
+float_from_bits = _bit_cast(types.int32, types.float32)
+
+
+def _chooser(comparison: str) -> Any:
+    @intrinsic
+    def choose(_: Any, a: Any, b: Any) -> Any:
+        def build(context: Any, builder: Any, _: Any, pair: Any) -> Any:
+            compare = builder.icmp_signed if a.signed else builder.icmp_unsigned
+            return builder.select(compare(comparison, *pair), *pair)
+
+        return a(a, a), build
+
+    return choose
+
+
+# For two integers of one type. Numba's own max and min take longer to compile.
+larger, smaller = _chooser(">"), _chooser("<")
+
+
+@intrinsic
+def to_float(_: Any, value: Any) -> Any:
+    """An element of `kernel_input` as a float: uint16 holds bfloat16, int16 holds float16, and floats stay."""
+    if value not in (types.uint16, types.int16):
+        return value(value), lambda context, builder, signature, arguments: arguments[0]
+
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        if value == types.uint16:
+            wide = builder.shl(builder.zext(arguments[0], ir.IntType(32)), ir.Constant(ir.IntType(32), 16))
+            return builder.bitcast(wide, ir.FloatType())
+        triple, _, features = context.codegen().magic_tuple()
+        if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
+            return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+        return context.compile_internal(builder, _half_by_arithmetic, types.float32(types.int16), arguments)
+
+    return types.float32(value), build
+
+
+def _half_by_arithmetic(half: Any) -> Any:
+    """For processors with no float16 instruction, where LLVM would call a library that Numba lacks."""
+    magnitude = half & 0x7FFF
+    bits = (magnitude << 13) + ((224 if magnitude >= 0x7C00 else 112) << 23)
+    value = np.float32(magnitude * 2.0**-24) if magnitude < 0x400 else float_from_bits(np.int32(bits))
+    return -value if half < 0 else value
+
+
+@kernel
+def look_up(table: Array, codes: Array, out: Array) -> None:
+    """`out[i] = table[codes[i]]` on flat arrays, several times faster than NumPy's `take`."""
+    for i in range(codes.size):
+        out[i] = table[codes[i]]
+
+
+def kernel_input(block: Array, dtype: DType) -> Array:
+    """A carrier block, C-contiguous, in one of four types that kernels read with `to_float`.
+
+    They are uint16 (bfloat16), int16 (float16), float32, and float64 for whatever float32 cannot hold.
+    Complex values become their magnitudes.
+    """
+    block = np.asarray(block, order="C")
+    if dtype is dtypes.BFLOAT16:
+        data = block
+    elif dtype is dtypes.FLOAT16:
+        data = block.view(np.int16)
+    elif dtype.is_coded:
+        data = np.empty(block.shape, np.float32)
+        look_up(dtype.code_values, block.reshape(-1), data.reshape(-1))
+    elif dtype.kind == "complex":
+        data = np.asarray(np.hypot(block.real, block.imag, dtype=np.float64))
+    else:
+        narrow = block.dtype == np.float32 or block.itemsize <= 2
+        data = block.astype(np.float32 if narrow else np.float64, copy=False)
+    # Numba would compile each kernel again for read-only or unaligned arrays.
+    return data if data.flags.behaved else data.copy()

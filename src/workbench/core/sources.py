@@ -1,0 +1,210 @@
+"""Byte sources: anything that can fill a buffer from an offset.
+
+A source holds no open file between calls, so a store can be pickled, shared among threads and left alive
+while its files are deleted. `reading()` keeps handles open for a burst of reads in one thread.
+"""
+
+import io
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.core.dtypes import Array
+from workbench.core.errors import AccessError, ChangedError, FormatError, NotFoundError
+
+_OPEN_FILES_A_THREAD = 4
+
+
+class ByteSource(ABC):
+    """Immutable bytes of a known size. Instances can be pickled and shared among threads."""
+
+    name: str  # the path or URL, for messages
+    size: int
+    remote = False  # reads have a long latency, so few large ones are best
+    sequential = False  # reads are cheap only in order, as in a deflated stream
+
+    @abstractmethod
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        """Fill the whole buffer, which is not empty and lies inside the source."""
+
+    @property
+    def origin(self) -> "ByteSource":
+        """The file that these bytes come from, for a source that is part of another."""
+        return self
+
+    def _check_range(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise FormatError(
+                f"{self.name} has {self.size:,} bytes, but bytes {offset:,} to {offset + length:,} are needed. "
+                "It is cut short or damaged: download or copy it again."
+            )
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Exactly `length` bytes. A range that the source cannot hold is refused before allocating."""
+        return self.read_array(offset, length).tobytes()
+
+    def read_array(self, offset: int, length: int) -> Array:
+        """The same as a fresh uint8 array."""
+        self._check_range(offset, length)
+        data = np.empty(length, np.uint8)
+        if length:
+            self._fill(offset, data.data)
+        return data
+
+    def read_runs(self, offsets: Sequence[int], length: int) -> Array:
+        """One row of `length` bytes for each of the ascending offsets."""
+        self._check_range(offsets[0], offsets[-1] + length - offsets[0])
+        data = np.empty(len(offsets) * length, np.uint8)
+        view = data.data
+        with reading():
+            for start, offset in zip(range(0, data.size, length), offsets, strict=True):
+                self._fill(offset, view[start : start + length])
+        return data.reshape(-1, length)
+
+    def head(self, length: int) -> bytes:
+        """The first `length` bytes, or all of a shorter source."""
+        return self.read(0, min(length, self.size))
+
+    def stream(self, buffer_size: int = 1 << 16) -> io.BufferedReader:
+        """A seekable file object, for libraries and for parsers that read in order."""
+        return io.BufferedReader(_SourceStream(self), buffer_size)
+
+
+class MemorySource(ByteSource):
+    """Bytes that are already in memory."""
+
+    def __init__(self, data: bytes, name: str = "memory") -> None:
+        self.name, self.size, self._data = name, len(data), data
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self._data)[offset : offset + len(buffer)]
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def changed(name: str, how: str = "changed") -> ChangedError:
+    return ChangedError(f"{name} {how} after it was opened. Reopen it with wb.open() to see what is there now.")
+
+
+class FileSource(ByteSource):
+    """A local file, as it was when this object was made."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.name = str(self.path)
+        try:
+            self._stamp = _stamp(os.stat(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            raise NotFoundError(f"{self.name} does not exist.") from None
+        except OSError as error:
+            raise self._cannot_read(error) from error
+        self.size = self._stamp[0]
+
+    def _cannot_read(self, error: OSError) -> AccessError:
+        if isinstance(error, FileNotFoundError):
+            return changed(self.name, "was deleted or moved")
+        return AccessError(f"Cannot read {self.name}: {error.strerror or error}.")
+
+    def _verify(self, file: io.FileIO) -> None:
+        if _stamp(os.fstat(file.fileno())) != self._stamp:
+            raise changed(self.name)
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        files = _burst.files
+        if files is None:
+            with reading():
+                return self._fill(offset, buffer)
+        try:
+            file = files.get(self)
+            if file is None:
+                if len(files) >= _OPEN_FILES_A_THREAD:
+                    _close(files)
+                file = files[self] = io.FileIO(self.path)
+                self._verify(file)
+            while buffer:
+                count = _read_at(file, buffer, offset)
+                if not count:
+                    raise changed(self.name, "was cut short")
+                buffer, offset = buffer[count:], offset + count
+        except AccessError:
+            raise
+        except OSError as error:
+            raise self._cannot_read(error) from error
+
+
+if hasattr(os, "preadv"):
+
+    def _read_at(file: io.FileIO, buffer: memoryview, offset: int) -> int:
+        return os.preadv(file.fileno(), [buffer[: 1 << 30]], offset)  # macOS refuses 2 GB at once
+
+else:
+
+    def _read_at(file: io.FileIO, buffer: memoryview, offset: int) -> int:
+        file.seek(offset)  # safe, since a handle belongs to one thread
+        return file.readinto(buffer) or 0
+
+
+class _Burst(threading.local):
+    files: dict[FileSource, io.FileIO] | None = None
+
+
+_burst = _Burst()
+
+
+def _close(files: dict[FileSource, io.FileIO]) -> None:
+    try:
+        for source, file in files.items():
+            source._verify(file)
+    finally:
+        while files:
+            files.popitem()[1].close()
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Keep this thread's files open until the block ends, then raise if any of them changed meanwhile."""
+    if _burst.files is not None:
+        yield
+        return
+    files = _burst.files = {}
+    try:
+        yield
+    finally:
+        _burst.files = None
+        _close(files)
+
+
+class _SourceStream(io.RawIOBase):
+    def __init__(self, source: ByteSource) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError(f"Cannot seek before the start of {self._source.name}.")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._source.size - self._position))
+        if count:
+            self._source._fill(self._position, memoryview(buffer)[:count])
+        self._position += count
+        return count

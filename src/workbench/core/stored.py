@@ -1,0 +1,109 @@
+"""A lazy array whose values lie in a byte source."""
+
+from math import prod
+
+import numpy as np
+
+from workbench.core import tiles
+from workbench.core.arrays import LazyArray, tile_by_strides
+from workbench.core.dtypes import Array, DType
+from workbench.core.errors import UnreadableError
+from workbench.core.sources import ByteSource, reading
+from workbench.core.tiles import Box, Shape
+
+# Reading through a gap of this many bytes costs about as much as one more read.
+_LOCAL_GAP, _REMOTE_GAP = 8 << 10, 1 << 20
+_SPAN_BYTES = 4 << 20
+
+
+class StoredArray(LazyArray):
+    """Values from `offset` on. `strides` count values, and default to row-major; packed dtypes take none."""
+
+    source: ByteSource
+
+    def __init__(
+        self,
+        source: ByteSource,
+        offset: int,
+        shape: Shape,
+        dtype: DType,
+        strides: Shape | None = None,
+        big_endian: bool = False,
+    ) -> None:
+        self.source, self.offset, self.shape, self.dtype, self.big_endian = source, offset, shape, dtype, big_endian
+        plain = tiles.row_major_strides(shape)
+        self.strides = strides or plain
+        self.row_major = strides is None or all(
+            size == 1 or given == stride for size, given, stride in zip(shape, self.strides, plain, strict=True)
+        )
+
+    def tile(self, values: int) -> Shape:
+        unit = self.dtype.block_values
+        return tile_by_strides(self.shape, self.strides, max(unit, values - values % unit))
+
+    def read(self, box: Box) -> Array:
+        dtype, sizes = self.dtype, tiles.extents(box)
+        if dtype.why_unreadable:
+            raise UnreadableError(f"The values in {self.source.name} cannot be read: {dtype.why_unreadable}.")
+        if 0 in sizes:
+            return np.empty(sizes, dtype.carrier)
+        if dtype.unpack:
+            return self._read_packed(box, sizes)
+        item = dtype.block_bytes
+        start = self.offset + item * sum([side.start * step for side, step in zip(box, self.strides, strict=True)])
+        block = _gather(self.source, start, sizes, tuple([step * item for step in self.strides]), dtype.carrier)
+        return block.byteswap() if self.big_endian else block
+
+    def encoded(self, box: Box) -> Array:
+        unit = self.dtype.block_values
+        if unit == 1 or 0 in self.shape:
+            return super().encoded(box) if self.size else np.empty(0, np.uint8)
+        starts, length = tiles.run_starts(box, self.shape)
+        offsets = [self.offset + self.dtype.nbytes(start) for start in starts]
+        if any(start % unit for start in starts):
+            return super().encoded(box)
+        return self.source.read_runs(offsets, self.dtype.nbytes(length)).reshape(-1)
+
+    def _read_packed(self, box: Box, sizes: Shape) -> Array:
+        dtype, unit = self.dtype, self.dtype.block_values
+        assert dtype.unpack
+        if not self.shape or self.shape[-1] % unit:  # blocks run across rows
+            starts, length = tiles.run_starts(box, self.shape)
+            flat = StoredArray(self.source, self.offset, (-(-self.size // unit) * unit,), dtype)
+            with reading():
+                return np.concatenate([flat.read((slice(at, at + length),)) for at in starts]).reshape(sizes)
+        first, last = box[-1].start // unit, -(-box[-1].stop // unit)
+        row = (*self.shape[:-1], self.shape[-1] // unit * dtype.block_bytes)
+        rows = (*box[:-1], slice(first * dtype.block_bytes, last * dtype.block_bytes))
+        start = self.offset + tiles.flat_start(rows, row)
+        data = _gather(self.source, start, tiles.extents(rows), tiles.row_major_strides(row), np.dtype(np.uint8))
+        values = dtype.unpack(np.ascontiguousarray(data).reshape(-1)).reshape(*sizes[:-1], -1)
+        skipped = box[-1].start - first * unit
+        return values[..., skipped : skipped + sizes[-1]]
+
+
+def _gather(source: ByteSource, start: int, sizes: Shape, strides: Shape, carrier: np.dtype) -> Array:
+    """Read a strided block, in as few reads as its gaps allow. `strides` count bytes."""
+    item = carrier.itemsize
+    span = item + sum([(size - 1) * step for size, step in zip(sizes, strides, strict=True)])
+    if span <= prod(sizes) * item:
+        return np.ndarray(sizes, carrier, source.read_array(start, span), 0, strides)
+
+    axis = max((axis for axis, size in enumerate(sizes) if size > 1), key=strides.__getitem__)
+    count, step = sizes[axis], strides[axis]
+    inner_span = span - (count - 1) * step
+    gap = _REMOTE_GAP if source.remote else _LOCAL_GAP
+    runs = prod(sizes) // prod(n for n, s in zip(sizes, strides, strict=True) if s == item)
+    if span <= _SPAN_BYTES and span - prod(sizes) * item <= gap * runs:
+        return np.ndarray(sizes, carrier, source.read_array(start, span), 0, strides).copy(order="K")
+    if step - inner_span > gap and inner_span <= prod(sizes) // count * item:
+        data = source.read_runs(range(start, start + count * step, step), inner_span)
+        return np.ndarray(sizes, carrier, data, 0, (*strides[:axis], inner_span, *strides[axis + 1 :]))
+
+    block = np.empty(sizes, carrier)
+    group = max(1, min(count // 2, _SPAN_BYTES // step))
+    with reading():
+        for at in range(0, count, group):
+            part = block[(*[slice(None)] * axis, slice(at, at + group))]
+            part[...] = _gather(source, start + at * step, part.shape, strides, carrier)
+    return block

@@ -1,0 +1,69 @@
+"""How numbers, shapes and names are written, in every message and display."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+
+def _scaled(number: float, units: Sequence[str]) -> str:
+    step = 0
+    while abs(number) >= 999.5 and step < len(units) - 1:
+        number, step = number / 1000, step + 1
+    return f"{number:.3g}{units[step]}" if abs(number) < 999.5 else f"{number:,.0f}{units[step]}"
+
+
+def byte_size(count: float) -> str:
+    """Decimal units, as the Hub shows them.
+
+    >>> byte_size(269_060_552)
+    '269 MB'
+    """
+    return _scaled(count, (" B", " kB", " MB", " GB", " TB"))
+
+
+def short_count(count: float) -> str:
+    """A count as model cards write it.
+
+    >>> short_count(134_515_008)
+    '135M'
+    """
+    return _scaled(count, ("", "K", "M", "B", "T"))
+
+
+def number(value: float) -> str:
+    """A statistic or a value, to four significant digits."""
+    return "NaN" if value != value else f"{value:.4g}".replace("inf", "Inf")
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    """A shape as NumPy prints it."""
+    return str(tuple(int(size) for size in shape))
+
+
+def plural(count: int, noun: str, nouns: str | None = None) -> str:
+    """A count with its noun.
+
+    >>> plural(1, "tensor"), plural(1200, "tensor")
+    ('1 tensor', '1,200 tensors')
+    """
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def printable(text: str, width: int | None = None) -> str:
+    """Text with control characters escaped, so that it cannot steer a terminal, and cut to `width`."""
+    if width is not None and len(text) > width:
+        text = text[: width // 2] + "…" + text[len(text) - (width - 1) // 2 :]
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and how many more there are.
+
+    >>> some("abc", most=2)
+    'a, b and 1 more'
+    """
+    rest = iter(names)
+    shown = ", ".join(printable(str(name), 200) for name in islice(rest, most))
+    more = sum(1 for _ in rest)
+    return f"{shown} and {more:,} more" if more else shown
