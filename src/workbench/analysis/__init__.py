@@ -1,0 +1,1 @@
+"""Functions from tensors to DataFrames."""

@@ -1,0 +1,1 @@
+"""The objects that users hold: thin joins of the layers below."""

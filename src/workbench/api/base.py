@@ -1,0 +1,83 @@
+"""The part of a `Store` that its other parts build on: a read-only mapping over a checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import pandas as pd
+
+from workbench.api.tensor import Tensor
+from workbench.core import selection
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.errors import UnknownNameError
+from workbench.core.listing import Listing
+from workbench.core.selection import Selector, ShapeFilter
+
+
+class StoreBase(Mapping[str, Tensor]):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    # Mapping would compare every tensor.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def _derive(self, listing: Listing, **changes: Any) -> Self:
+        """A store like this one, with other tensors."""
+        return type(self)(replace(self.checkpoint, listing=listing, **changes))
+
+    def __len__(self) -> int:
+        return len(self.checkpoint.listing)
+
+    def __iter__(self) -> Iterator[str]:
+        listing = self.checkpoint.listing
+        return iter(listing.names[listing.order].tolist())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.checkpoint.listing
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self and isinstance(name, str) and name in self.checkpoint.absent:
+            raise UnknownNameError(f"{name!r} is lost: {self.checkpoint.absent[name]}.")
+        return Tensor(name, self.checkpoint.listing[name], self.checkpoint.config)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row a tensor, in natural order: `shape`, `dtype`, `params`, `bytes`, `file`, `layer`, `module`."""
+        return self.checkpoint.listing.table.copy()
+
+    @property
+    def format(self) -> str:
+        """The name of the format that was opened."""
+        return self.checkpoint.format
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The file's own metadata, and whatever it holds that is not a tensor."""
+        return self.checkpoint.metadata
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The model's configuration, from `config.json` or from the file itself; empty where there is none."""
+        return self.checkpoint.config
+
+    def select(self, pattern: Selector = None, *, dtype: Any = None, shape: ShapeFilter | None = None) -> Self:
+        """The tensors that pass every filter given, as a smaller store.
+
+        `pattern` is a glob, whole segments of a name ("layers.1"), a compiled regex, a list of names, a boolean
+        Series or a filtered table. `shape` is a size on any axis, or a shape with "*", None or -1 for any size.
+
+        >>> store = wb.open({"a.weight": np.ones((2, 3)), "a.bias": np.ones(2), "b.weight": np.ones((3, 3))})
+        >>> list(store.select("*.weight", shape=("*", 3)))
+        ['a.weight', 'b.weight']
+        >>> list(store.select(store.table.query("params < 5")))
+        ['a.bias']
+        """
+        listing = self.checkpoint.listing
+        return self._derive(listing.take(selection.select(listing, pattern, dtype, shape)), absent={})

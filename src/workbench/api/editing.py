@@ -1,0 +1,7 @@
+"""A `Store`'s lazy edits."""
+
+from workbench.api.base import StoreBase
+
+
+class Editing(StoreBase):
+    pass

@@ -1,0 +1,7 @@
+"""How a `Store` is shown."""
+
+from workbench.api.base import StoreBase
+
+
+class Viewing(StoreBase):
+    pass

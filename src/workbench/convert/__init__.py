@@ -1,0 +1,1 @@
+"""Lazy edits, name and layout mappings, and saving."""

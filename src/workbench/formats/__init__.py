@@ -1,0 +1,1 @@
+"""One module a format, and the code that turns a path or URL into a checkpoint."""

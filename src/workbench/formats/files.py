@@ -1,0 +1,247 @@
+"""Opening one file, or several as one checkpoint: shards with an index, numbered shards, or a list."""
+
+import re
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from workbench.core import limits
+from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.errors import ArgumentError, FormatError, LimitError, NotFoundError, WorkbenchError
+from workbench.core.folders import Folder, read_json
+from workbench.core.listing import Listing
+from workbench.core.sources import reading
+from workbench.core.text import plural, some
+from workbench.formats import registry, unknown
+from workbench.formats.base import File
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{3,6})-of-(?P<count>\d{3,6})(?P<suffix>\.[^/]*)")
+# What libraries call the weights that belong to the config.json beside them, the preferred name first.
+STANDARD_STEMS = (
+    *("model", "diffusion_pytorch_model", "pytorch_model", "open_clip_model", "open_clip_pytorch_model", "weights"),
+    *("consolidated", "flax_model", "diffusion_flax_model", "tf_model", "rust_model"),
+    *("adapter_model", "adapters", "pytorch_lora_weights"),
+)
+_REMOTE_THREADS = 32
+
+
+def stem_of(name: str) -> str:
+    """A file's name without its suffixes and its shard number."""
+    return re.sub(r"-\d+-of-\d+$", "", name.rpartition("/")[2].partition(".")[0])
+
+
+def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], remote: bool) -> list[Result]:
+    """`map`, with threads where each call waits on a server."""
+    if not remote or len(items) < 2:
+        return list(map(function, items))
+    pool = ThreadPoolExecutor(min(len(items), _REMOTE_THREADS), "workbench")
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def read_file(file: File) -> Checkpoint:
+    """One file alone, in whichever format its bytes are."""
+    with reading():
+        module = registry.format_of(file)
+        if module is None:
+            raise FormatError(unknown.explain(file))
+        checkpoint: Checkpoint = module.read(file)
+    return replace(checkpoint, folder=file.folder)
+
+
+def open_file(file: File) -> Checkpoint:
+    """The file that a user named, with what belongs to it: its shards, and its config."""
+    if _is_index(file):
+        checkpoint = open_index(file)
+    else:
+        checkpoint = read_file(file)
+        shard = SHARD.fullmatch(file.name)
+        if shard and file.folder and checkpoint.metadata.get("split.count", 1) != 1:  # GGUF: any part names them all
+            checkpoint = open_numbered(file.folder, file.name)
+        elif shard and int(shard["count"]) > 1:
+            message = f"This is shard {int(shard['number'])} of {int(shard['count'])}. Open its folder for them all."
+            checkpoint = with_findings(checkpoint, [Finding("note", file.name, message)])
+    return with_config(checkpoint) if stem_of(file.name) in STANDARD_STEMS else checkpoint
+
+
+def with_findings(checkpoint: Checkpoint, findings: Sequence[Finding]) -> Checkpoint:
+    return replace(checkpoint, findings=(*checkpoint.findings, *findings))
+
+
+def with_config(checkpoint: Checkpoint) -> Checkpoint:
+    """Add the `config.json` beside the weights, unless they carry a config of their own."""
+    if checkpoint.config or checkpoint.folder is None:
+        return checkpoint
+    try:
+        config = checkpoint.folder.read_json("config.json") or {}
+    except FormatError as error:
+        return with_findings(checkpoint, [Finding("warning", "config.json", str(error))])
+    return replace(checkpoint, config=config)
+
+
+def _is_index(file: File) -> bool:
+    text = file.head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # as any Unicode encoding has it
+    looks_right = b'"weight_map"' in text or ".index." in file.name
+    return text.startswith(b"{") and looks_right and not registry.format_of(file, ("safetensors",))
+
+
+def open_index(file: File) -> Checkpoint:
+    index = read_json(file.source)
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or set(map(type, weight_map.values())) != {str}:
+        raise FormatError(f'{file.source.name} is no shard index: it needs a "weight_map" from tensors to file names.')
+    if file.folder is None:
+        raise NotFoundError(f"The shards beside {file.source.name} cannot be reached. Open their folder.")
+    names = sorted(set(weight_map.values()))
+    checkpoint = _open_shards(file.folder, names, weight_map)
+    stated = index.get("metadata")
+    metadata = _merged([checkpoint.metadata, stated if isinstance(stated, dict) else {}])
+    return with_findings(replace(checkpoint, metadata=metadata), _against_index(file, checkpoint, weight_map))
+
+
+def shard_names(name: str, present: Collection[str]) -> list[str]:
+    """Every name of the numbered set that `name` belongs to, given the names that are there."""
+    shard = SHARD.fullmatch(name)
+    if not shard:
+        return [name]
+    width, count = len(shard["number"]), shard["count"]
+    limits.enforce(int(count), limits.SHARDS, "shards", f"The set of {name}")
+    names = [f"{shard['stem']}-{n:0{width}}-of-{count}{shard['suffix']}" for n in range(int(count) + 1)]
+    if names[0] not in present:
+        return names[1:] or [name]
+    return names if names[-1] in present else names[:-1]  # some writers count from zero
+
+
+def shard_set(name: str) -> str:
+    """What the names of one numbered set have in common."""
+    return SHARD.sub(r"\g<stem>-*-of-\g<count>\g<suffix>", name)
+
+
+def open_numbered(folder: Folder, name: str) -> Checkpoint:
+    """The numbered shards that `name` is one of, with no index to go by."""
+    return _open_shards(folder, shard_names(name, {name, *folder.entries()}), {})
+
+
+def _open_shards(folder: Folder, names: list[str], weight_map: Mapping[str, str]) -> Checkpoint:
+    limits.enforce(len(names), limits.SHARDS, "shards", folder.name)
+    for name in names:
+        folder.inside(name)
+
+    def attempt(name: str) -> Checkpoint | WorkbenchError:
+        try:
+            return read_file(File.inside(folder, name))
+        except LimitError:
+            raise
+        except (NotFoundError, FormatError) as error:
+            return error
+
+    results = dict(zip(names, in_parallel(attempt, names, folder.remote), strict=True))
+    failed = {name: result for name, result in results.items() if isinstance(result, WorkbenchError)}
+    if len(failed) == len(names):
+        first = failed[names[0]]
+        raise type(first)(f"None of the {plural(len(names), 'shard')} can be opened. {first}")
+
+    lost: dict[str, list[str]] = {name: [] for name in failed}
+    for tensor, name in weight_map.items() if failed else ():
+        if name in failed:
+            lost[name].append(tensor)
+    findings, absent = [], {}
+    for name, error in failed.items():
+        missing = isinstance(error, NotFoundError)
+        cause = f"Shard {name} is missing from {folder.name}. Download or copy it." if missing else str(error)
+        held = f" Lost: {plural(len(lost[name]), 'tensor')} ({some(lost[name])})." if lost[name] else ""
+        findings.append(Finding("error", name, cause + held))
+        why = f"shard {name} {'is missing' if missing else 'cannot be read'}"
+        absent.update(dict.fromkeys(lost[name] or [f"those in {name}"], why))
+    joined = join([result for result in results.values() if isinstance(result, Checkpoint)], weight_map)
+    return replace(joined, findings=(*findings, *joined.findings), absent=absent, folder=folder)
+
+
+def open_files(files: Sequence[File]) -> Checkpoint:
+    """Files from a glob or a list, as one checkpoint."""
+    files = list({file.source.name: file for file in files}.values())
+    if len({file.name for file in files}) < len(files):
+        files = [replace(file, name=file.source.name) for file in files]
+    remote = any(file.source.remote for file in files)
+    indexes = in_parallel(_is_index, files, remote)
+    files = [file for file, is_index in zip(files, indexes, strict=True) if not is_index] or files
+    parts = in_parallel(read_file, files, remote)
+    if len(parts) > 1 and len(parts[0].listing) and parts[0].listing.rows.keys() == parts[1].listing.rows.keys():
+        raise ArgumentError(
+            f"{some(file.name for file in files)} hold the same tensors, so they are not shards of one checkpoint. "
+            "Open one, compare two with wb.diff(), or follow them all with wb.history()."
+        )
+    checkpoint, given = join(parts, {}), {file.name for file in files}
+    sets = {shard_set(name): name for name in given}.values()
+    if lacking := [name for member in sets for name in shard_names(member, given) if name not in given]:
+        message = f"The files are numbered shards, but the set is missing {some(lacking)}."
+        checkpoint = with_findings(checkpoint, [Finding("warning", lacking[0], message)])
+    return with_config(checkpoint) if all(stem_of(name) in STANDARD_STEMS for name in given) else checkpoint
+
+
+def _merged(mappings: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """The first value for each key. Metadata that decodes on demand stays that way."""
+    if all(type(mapping) is dict for mapping in mappings):
+        return {key: value for mapping in (*mappings, *reversed(mappings)) for key, value in mapping.items()}
+    return ChainMap(*mappings)  # type: ignore[arg-type]
+
+
+def join(parts: Sequence[Checkpoint], weight_map: Mapping[str, str]) -> Checkpoint:
+    """Shards as one checkpoint. Of a name that several hold, the index's choice is kept, or else the first."""
+    listing = Listing.join([part.listing for part in parts])
+    limits.enforce(len(listing), limits.TENSORS, "tensors", "The set of shards")
+    findings = [finding for part in parts for finding in part.findings]
+    if len(listing.rows) < len(listing):
+        names = pd.Index(listing.names, dtype=object)
+        rows = np.flatnonzero(names.duplicated(keep=False))
+        holders: dict[str, list[int]] = {}
+        for row in rows.tolist():
+            holders.setdefault(listing.names[row], []).append(row)
+        keep = np.ones(len(listing), bool)
+        keep[rows] = False
+        for name, held in holders.items():
+            keep[next((row for row in held if listing.files[row] == weight_map.get(name)), held[0])] = True
+        message = (
+            f"{plural(len(holders), 'name is', 'names are')} in more than one shard ({some(holders)}; in "
+            f"{some(dict.fromkeys(listing.files[rows]))}). Loaders differ on which copy wins; here it is the "
+            f"{'one that the index names' if weight_map else 'first'}. Remove shards left from an earlier save."
+        )
+        findings.append(Finding("error", next(iter(holders)), message))
+        listing = listing.take(keep)
+    return replace(
+        parts[0],
+        listing=listing,
+        format=" + ".join(dict.fromkeys(part.format for part in parts)),
+        metadata=_merged([part.metadata for part in parts]),
+        findings=tuple(findings),
+    )
+
+
+def _against_index(index: File, checkpoint: Checkpoint, weight_map: Mapping[str, str]) -> list[Finding]:
+    found = dict(zip(checkpoint.listing.names.tolist(), checkpoint.listing.files.tolist(), strict=True))
+    if found == weight_map:
+        return []
+    promised = [name for name in weight_map if name not in found and name not in checkpoint.absent]
+    unlisted = [name for name in found if name not in weight_map]
+    moved = [name for name, file in found.items() if weight_map.get(name, file) != file]
+    cases = (
+        ("error", promised, "names {} that no shard holds"),
+        ("warning", unlisted, "leaves out {} that the shards hold, which some loaders will skip"),
+        ("warning", moved, "puts {} in the wrong shard"),
+    )
+    advice = "The index and the shards come from different saves: download them again, or save this store afresh."
+    return [
+        Finding(severity, index.name, f"The index {what.format(plural(len(names), 'tensor'))}: {some(names)}. {advice}")  # type: ignore[arg-type]
+        for severity, names, what in cases
+        if names
+    ]

@@ -1,0 +1,166 @@
+"""Folders as people have them: which files are the checkpoint, and what is left out."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.errors import ArgumentError, NotFoundError
+from workbench.core.folders import Folder
+from workbench.core.names import natural_sorted
+from workbench.core.text import plural, some
+from workbench.formats import files, registry
+from workbench.formats.base import File
+from workbench.formats.files import SHARD, STANDARD_STEMS, shard_set, stem_of
+
+# Names only narrow down and rank the candidates; a file's format is always told from its bytes.
+_WEIGHT_SUFFIXES = (
+    *(".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".npy", ".gguf", ".sbs", ".msgpack"),
+    *(".onnx", ".axmodel", ".h5", ".ot", ".tflite"),
+)
+_SIDE_FILE = re.compile(
+    r"^\.|^events\.out|\.(jsonl?|txt|md|py|ipynb|jinja|ya?ml|toml|csv|tsv|log|html|png|jpe?g|gif|svg|pdf|model|spm"
+    r"|tiktoken|onnx_data|data|lock|part|partial|tmp|incomplete)$|^(LICENSE|NOTICE|README)",
+    re.I,
+)
+_TRAINING_STATE = re.compile(
+    r"^(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states|dl_state_dict)([_-]?\d+)?[.-]"
+    r"|_optim_states\."
+)
+_INDEX = re.compile(r"(?P<weights>.+)\.index(?P<variant>\.\w+)?\.json")
+_STEP = re.compile(r"(checkpoint|ckpt|step|global_step|epoch|iter)[-_=]?\d+.*|\d+/", re.I)
+_CONFIGS = ("config.json", "adapter_config.json", "params.json")
+_MOST_PROBED = 200  # files of unknown kind, or subfolders, that are looked into
+
+
+def open_folder(folder: Folder) -> Checkpoint:
+    if module := registry.format_of_folder(folder):
+        return files.with_config(replace(module.read_folder(folder), folder=folder))
+    entries = folder.entries()
+    if "model_index.json" in entries and (pipeline := _open_pipeline(folder, entries)):
+        return pipeline
+    candidates = _candidates(folder, entries)
+    if not candidates:
+        raise _no_weights(folder, entries)
+    chosen, *others = _ranked(folder, candidates, entries)
+    if _INDEX.fullmatch(chosen):
+        checkpoint = files.open_index(File.inside(folder, chosen))
+    elif SHARD.fullmatch(chosen):
+        checkpoint = files.open_numbered(folder, chosen)
+    else:
+        checkpoint = files.read_file(File.inside(folder, chosen))
+    used = set(checkpoint.listing.files.tolist()) | {finding.subject for finding in checkpoint.findings}
+    others = [name for name in others if name not in used]
+    return files.with_config(files.with_findings(checkpoint, _left_out(folder, entries, others)))
+
+
+def _candidates(folder: Folder, entries: Sequence[str]) -> list[str]:
+    """One name for each checkpoint in the folder: its index, its first shard or its only file."""
+    names = [name for name in entries if not name.endswith("/") and not _TRAINING_STATE.search(name)]
+    indexes = [name for name in names if _INDEX.fullmatch(name) and not name.startswith(".")]
+    names = [name for name in names if not _SIDE_FILE.search(name)]
+    weights = [name for name in names if name.endswith(_WEIGHT_SUFFIXES)]
+    if not indexes and not any(stem_of(name) in STANDARD_STEMS for name in weights):
+        unknown = islice((name for name in names if not name.endswith(_WEIGHT_SUFFIXES)), _MOST_PROBED)
+        sources = {name: source for name in unknown if (source := folder.find(name))}
+        weights += [name for name, source in sources.items() if registry.format_of(File(source, name, folder))]
+    sets = {shard_set(name): name for name in reversed(weights)}
+    # An index whose shards were deleted, beside weights in another format, is a leftover.
+    live = [index for index in indexes if any(_family(name) == _family(index) for name in sets.values())]
+    indexes = live or [index for index in indexes if index.endswith(".safetensors.index.json") or not weights]
+    indexed = {_family(index) for index in indexes}
+    alone = [name for name in sets.values() if not (SHARD.fullmatch(name) and _family(name) in indexed)]
+    return natural_sorted(indexes + alone)
+
+
+def _family(name: str) -> frozenset[str]:
+    """The parts that an index's name shares with its shards', in whatever order a variant puts them."""
+    return frozenset(re.sub(r"-\d+-of-\d+", "", name).split(".")) - {"index", "json"}
+
+
+def _rank(name: str) -> tuple[int, ...]:
+    """Lower is preferred, as transformers does: full weights, no variant, safetensors, then a file over an index."""
+    stem, parts = stem_of(name), _family(name)
+    standard = STANDARD_STEMS.index(stem) if stem in STANDARD_STEMS else len(STANDARD_STEMS)
+    role = (standard >= STANDARD_STEMS.index("adapter_model")) + (stem not in STANDARD_STEMS)
+    suffix = next((n for n, suffix in enumerate(_WEIGHT_SUFFIXES) if suffix[1:] in parts), len(_WEIGHT_SUFFIXES))
+    return role, len(parts), suffix, standard, 2 if SHARD.fullmatch(name) else bool(_INDEX.fullmatch(name))
+
+
+def _ranked(folder: Folder, candidates: list[str], entries: Sequence[str]) -> list[str]:
+    """The candidates with the one to open first, or an error where they are not copies of one model."""
+    ranked = sorted(candidates, key=_rank)
+    standard = [name for name in ranked if stem_of(name) in STANDARD_STEMS]
+    same_name = len({_family(name) - {suffix[1:] for suffix in _WEIGHT_SUFFIXES} for name in ranked}) == 1
+    declared = standard and (_INDEX.fullmatch(ranked[0]) or any(name in entries for name in _CONFIGS))
+    tied = len(ranked) > 1 and _rank(ranked[0]) == _rank(ranked[1])
+    if not tied and (same_name or len(standard) == len(ranked) or declared):
+        return ranked
+    raise ArgumentError(
+        f"{folder.name} holds {len(ranked):,} separate checkpoints: {some(map(shard_set, candidates), 12)}. Open one "
+        "of them. If they are parts of one model, open a glob or a list; if they are steps of a run, use wb.history()."
+    )
+
+
+def _subfolders_with_weights(folder: Folder, entries: Sequence[str]) -> list[str]:
+    def has_weights(name: str) -> bool:
+        try:
+            inside = folder.subfolder(name).entries()
+        except OSError:
+            return False
+        return any(entry.endswith((*_WEIGHT_SUFFIXES, ".distcp", "_METADATA")) for entry in inside)
+
+    names = [name for name in entries if name.endswith("/") and not name.startswith(".")]
+    return natural_sorted([name for name in names[:_MOST_PROBED] if _STEP.fullmatch(name) or has_weights(name)])
+
+
+def _history_hint(folder: Folder, subfolders: Sequence[str]) -> str:
+    steps = [name for name in subfolders if _STEP.fullmatch(name)]
+    return f" To follow the training run, use wb.history({folder.name!r})." if len(steps) > 1 else ""
+
+
+def _no_weights(folder: Folder, entries: Sequence[str]) -> Exception:
+    if subfolders := _subfolders_with_weights(folder, entries):
+        return ArgumentError(
+            f"{folder.name} has no weights of its own, but has {plural(len(subfolders), 'subfolder')} with some: "
+            f"{some(subfolders, 12)}. Open one of them.{_history_hint(folder, subfolders)}"
+        )
+    if "snapshots/" in entries:
+        return ArgumentError(f"{folder.name} is a Hub cache entry. Open a folder under snapshots/, or hf://owner/name.")
+    held = f"It holds {some(entries, 12)}" if entries else "It is empty, or cannot be listed"
+    return NotFoundError(f"{folder.name} has no checkpoint in it. {held}.")
+
+
+def _left_out(folder: Folder, entries: Sequence[str], others: Sequence[str]) -> list[Finding]:
+    subfolders = _subfolders_with_weights(folder, entries)
+    groups = (
+        ("other weights", list(map(shard_set, others)), ""),
+        ("training state", [name for name in entries if _TRAINING_STATE.search(name)], ""),
+        ("subfolders", subfolders, _history_hint(folder, subfolders)),
+    )
+    return [
+        Finding("note", names[0], f"Left out, as {what}: {some(names, 8)}.{hint}")
+        for what, names, hint in groups
+        if names
+    ]
+
+
+def _open_pipeline(folder: Folder, entries: Sequence[str]) -> Checkpoint | None:
+    """A diffusers pipeline: each component's tensors under its name."""
+    config = folder.read_json("model_index.json") or {}
+    subfolders = {name: folder.subfolder(name) for name in config if f"{name}/" in entries}
+    components = [name for name, inside in subfolders.items() if _candidates(inside, inside.entries())]
+    if not components:
+        return None
+    opened = files.in_parallel(lambda name: open_folder(subfolders[name]), components, folder.remote)
+    parts, absent = [], {}
+    for name, part in zip(components, opened, strict=True):
+        listing = replace(part.listing, names=f"{name}." + part.listing.names, files=f"{name}/" + part.listing.files)
+        findings = tuple(finding._replace(subject=f"{name}/{finding.subject}") for finding in part.findings)
+        parts.append(replace(part, listing=listing, findings=findings))
+        absent.update({f"{name}.{tensor}": why for tensor, why in part.absent.items()})
+        config[name] = dict(part.config) or config[name]
+    rest = [name for name in entries if name.removesuffix("/") not in components]
+    pipeline = replace(files.join(parts, {}), config=config, folder=folder, absent=absent)
+    return files.with_findings(pipeline, _left_out(folder, rest, _candidates(folder, rest)))

@@ -1,0 +1,97 @@
+"""From whatever a user passes to `wb.open`, to a checkpoint."""
+
+import glob
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.errors import ArgumentError, NotFoundError
+from workbench.core.folders import Folder, LocalFolder
+from workbench.core.names import close_matches, natural_sorted
+from workbench.core.text import some
+from workbench.formats import headerless, memory
+from workbench.formats.base import File
+from workbench.formats.files import open_file, open_files
+from workbench.formats.model_folder import open_folder
+
+Options = Mapping[str, Any]
+NO_OPTIONS: Options = {}
+
+
+def open_checkpoint(
+    source: Any, dtype: Any = None, shape: int | Sequence[int] | None = None, options: Options = NO_OPTIONS
+) -> Checkpoint:
+    is_path = isinstance(source, str | os.PathLike)
+    if dtype is not None or shape is not None:
+        found = locate(source, options) if is_path else []
+        if len(found) != 1 or not isinstance(found[0], File):
+            raise ArgumentError("dtype= and shape= describe one headerless file. To change dtypes, use store.cast().")
+        return replace(headerless.read(found[0], dtype, shape), name=os.fspath(source), folder=found[0].folder)
+    if is_path:
+        return replace(open_located(locate(source, options)), name=shown_name(source))
+    if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
+        found = [place for item in source for place in locate(item, options)]
+        return replace(open_located(found), name=some(map(shown_name, source), 2))
+    if memory.recognise(source):
+        return memory.read(source)
+    raise ArgumentError(
+        f"Cannot open this {type(source).__name__}. Give a path, a URL, hf://owner/name, a list of files, "
+        "a mapping of arrays or a torch module."
+    )
+
+
+def shown_name(source: str | os.PathLike[str]) -> str:
+    """A path or URL without a password or a signed query, which would be saved with a notebook's output."""
+    text = os.fspath(source)
+    if "://" not in text:
+        return text
+    return re.sub(r"(?<=://)[^/]*@", "", text.partition("?")[0] if text.startswith("http") else text)
+
+
+def open_located(found: Sequence[File | Folder]) -> Checkpoint:
+    if len(found) == 1:
+        return open_file(found[0]) if isinstance(found[0], File) else open_folder(found[0])
+    if folders := [place.name for place in found if isinstance(place, Folder)]:
+        raise ArgumentError(
+            f"Several things match, among them folders: {some(folders)}. Open one of them, "
+            "or follow them as a training run with wb.history()."
+        )
+    return open_files([place for place in found if isinstance(place, File)])
+
+
+def locate(source: str | os.PathLike[str], options: Options = NO_OPTIONS) -> list[File | Folder]:
+    """The file or folder at a path or URL, or all that a glob matches, in natural order. Never empty."""
+    text = os.fspath(source)
+    if "://" in text:
+        from workbench.formats.remote import locate_remote
+
+        return locate_remote(text, options)
+    if not text or "\0" in text:
+        raise NotFoundError(f"{text!r} is not a path.")
+    text = os.path.expanduser(text)
+    paths = [text] if os.path.exists(text) else natural_sorted(glob.glob(text, recursive=True))
+    if not paths:
+        raise NotFoundError(_why_absent(text))
+    return [LocalFolder(path) if os.path.isdir(path) else _local_file(path) for path in paths]
+
+
+def _local_file(path: str) -> File:
+    parent, name = os.path.split(os.path.abspath(path))
+    return File.inside(LocalFolder(parent), name)
+
+
+def _why_absent(text: str) -> str:
+    path = Path(text)
+    if os.path.islink(path):
+        return f"{text} is a link to {os.readlink(path)}, which does not exist."
+    if glob.has_magic(text):
+        return f"Nothing matches {text}."
+    if os.path.isdir(path.parent) and (close := close_matches(path.name, os.listdir(path.parent))):
+        return f"{text} does not exist. Did you mean {some(str(path.parent / name) for name in close)}?"
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not os.path.isdir(path.parent):
+        return f"{text} does not exist here. For a model on the Hugging Face Hub, write hf://{text}."
+    return f"{text} does not exist" + ("." if path.is_absolute() else f" in {Path.cwd()}.")

@@ -1,0 +1,1 @@
+"""Static HTML, matplotlib plots and widgets."""

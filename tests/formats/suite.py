@@ -1,0 +1,136 @@
+"""The suite that every format passes. A format's test class inherits it and says how its own library writes."""
+
+import pickle
+import random
+import time
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import workbench as wb
+
+SHAPES = {"layers.10.weight": (6, 40), "layers.2.weight": (3, 4, 5), "bias": (7,), "scalar": (), "empty": (0, 3)}
+
+
+def use_fully(path):
+    """Open, list, check and read. Any outcome but success or a `WorkbenchError` is a fault."""
+    with warnings.catch_warnings(action="ignore", category=wb.WorkbenchWarning):
+        try:
+            store = wb.open(path)
+            repr(store), store._repr_html_() if hasattr(store, "_repr_html_") else None
+            store.check(values=False)
+            dict(store.metadata)
+            for name in store.table.query("params < 1e6").index[:20]:
+                store[name].numpy()
+        except wb.WorkbenchError:
+            return False
+    return True
+
+
+class FormatSuite:
+    format = ""
+    dtypes = ("float32",)  # the NumPy or ml_dtypes names that `write` can take
+    shapes = SHAPES
+
+    def write(self, folder: Path, arrays: dict) -> Path:
+        """Write `arrays` with the format's own library, and return the file or folder."""
+        raise NotImplementedError
+
+    def corruptible(self, path: Path) -> list[Path]:
+        """The files of `path` that our own code parses."""
+        return [path]
+
+    def arrays(self, dtype="float32"):
+        import ml_dtypes
+
+        kind = np.dtype(getattr(ml_dtypes, dtype, dtype))
+        rng = np.random.default_rng(0)
+        low = 1 if kind.kind in "ub" or "e8m0" in dtype else -5
+        return {name: np.asarray(rng.uniform(low, 5, shape)).astype(kind) for name, shape in self.shapes.items()}
+
+    @pytest.fixture
+    def path(self, tmp_path):
+        return self.write(tmp_path, self.arrays())
+
+    def test_every_dtype_lists_and_reads_bit_for_bit(self, tmp_path):
+        for dtype in self.dtypes:
+            (tmp_path / dtype).mkdir()
+            arrays = self.arrays(dtype)
+            store = wb.open(self.write(tmp_path / dtype, arrays))
+            assert store.format == self.format
+            assert store.table["shape"].to_dict() == {name: array.shape for name, array in arrays.items()}
+            assert set(store.table["dtype"]) == {dtype}
+            assert store.table["bytes"].to_dict() == {name: array.nbytes for name, array in arrays.items()}
+            for name, array in arrays.items():
+                read = store[name].numpy(raw=True)
+                assert (read.dtype, read.shape, read.tobytes()) == (array.dtype, array.shape, array.tobytes())
+
+    def test_indexing_equals_numpy(self, path):
+        tensor, array = wb.open(path)["layers.10.weight"], self.arrays()["layers.10.weight"]
+        for key in (np.s_[2], np.s_[-1, -2], np.s_[1:5, 3:33], np.s_[::-2, ::7], np.s_[[4, 0, 4]], np.s_[..., 5]):
+            np.testing.assert_array_equal(tensor[key], array[key], strict=True)
+
+    def test_statistics_equal_float64(self, path):
+        stats = wb.open(path).stats()
+        for name, array in self.arrays().items():
+            if array.size:
+                wide = array.astype(np.float64)
+                assert stats.loc[name, ["min", "max"]].tolist() == [wide.min(), wide.max()]
+                assert stats.loc[name, "std"] == pytest.approx(wide.std(), rel=1e-6)
+
+    def test_names_come_in_natural_order(self, path):
+        names = list(wb.open(path).table.index)
+        assert names.index("layers.2.weight") < names.index("layers.10.weight")
+
+    def test_a_sound_file_has_no_error_or_warning(self, path):
+        assert wb.open(path).check().query("severity != 'note'").empty
+
+    def test_the_suffix_does_not_matter(self, path):
+        assert wb.open(path.rename(path.with_name("renamed.dat"))).format == self.format
+
+    def test_a_store_can_be_pickled_for_other_processes(self, path):
+        store = pickle.loads(pickle.dumps(wb.open(path)))
+        np.testing.assert_array_equal(store["bias"].numpy(), self.arrays()["bias"])
+
+    def test_a_file_that_changed_is_an_error(self, path):
+        store = wb.open(path)
+        for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+            file.write_bytes(file.read_bytes() + b" ")
+        with pytest.raises(wb.WorkbenchError, match="Reopen"):
+            store["bias"].numpy()
+
+    def test_cut_and_corrupt_files_give_a_store_or_our_error(self, path):
+        assert use_fully(path)
+        rng, slowest, refused = random.Random(0), 0.0, 0
+        tracemalloc.start()
+        try:
+            for file in self.corruptible(path):
+                sound = file.read_bytes()
+                for _ in range(60):
+                    file.write_bytes(corrupted(sound, rng))
+                    started = time.thread_time()
+                    refused += not use_fully(path)
+                    slowest = max(slowest, time.thread_time() - started)
+                file.write_bytes(sound)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert refused
+        assert peak < 128 << 20
+        assert slowest < 20  # a guard against hangs, not a timing
+
+
+def corrupted(data: bytes, rng: random.Random) -> bytes:
+    """`data` cut short, or with a few bytes overwritten, mostly near either end where the headers are."""
+    if rng.random() < 0.25:
+        return data[: rng.randrange(len(data))]
+    changed = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 6])):
+        near = rng.randrange(min(len(data), 600))
+        at = rng.choice([near, near, len(data) - 1 - near, rng.randrange(len(data))])
+        patch = rng.choice([bytes([rng.randrange(256)]), b"\0", b"9", b"\xff" * 4, b"\xff" * 7 + b"\x7f"])
+        changed[at : at + len(patch)] = patch
+    return bytes(changed[: len(data)])
