@@ -61,11 +61,11 @@ class Store(Viewing, Editing, Saving):
         return type(self)(dequantize(self.checkpoint, dtype))
 
     def download(self) -> Self:
-        """The same store, read from the local cache after fetching its files. A local store is returned as it is."""
+        """Fetch a remote store's files into the usual cache, and return the store, which reads them from there."""
         from workbench.formats.remote.download import download
 
-        fetched = download(self.checkpoint)
-        return self if fetched is self.checkpoint else type(self)(fetched)
+        download(self.checkpoint)
+        return self
 
     def copy(self) -> Self:
         """A snapshot in memory, which later changes to the files or arrays do not reach."""

@@ -25,6 +25,7 @@ _SMALLEST_TASK, _LARGEST_TASK, _TASKS_A_SCAN = 4 << 20, 64 << 20, 48
 _JOB_BYTES = 64 << 10  # the cost of starting a job, as bytes that could be scanned meanwhile
 _MOST_THREADS = 16  # beyond this the GIL is the limit, and memory would pass its bound
 _REMOTE_THREADS = 8
+_SETTLE_SECONDS = 3
 
 
 class Job(NamedTuple):
@@ -51,7 +52,7 @@ class _Task(NamedTuple, Generic[Partial]):
 
     def run(self, stop: threading.Event | None = None) -> list[tuple[int, Partial]]:
         results = []
-        with reading():
+        with reading(stop):
             for number, job, tile, start, end in self.pieces:
                 partial = None
                 for box in tiles.boxes(job.arrays[0].shape, tile, start, end):
@@ -141,9 +142,7 @@ def _run(
         yield from (task.run() for task in tasks)
         return
     if executor is None:
-        executor = cleanup.enter_context(ThreadPoolExecutor(threads, "workbench"))
-        stop, window = threading.Event(), 3 * threads
-        cleanup.callback(stop.set)
+        executor, stop, window = ThreadPoolExecutor(threads, "workbench"), threading.Event(), 3 * threads
     else:
         executor, window = _as_executor(executor)
 
@@ -152,7 +151,11 @@ def _run(
     @cleanup.callback
     def settle() -> None:
         # Tasks that still run might write to a file that the caller is about to remove.
-        wait_for([future for future, _ in waiting if not future.cancel()], timeout=0 if stop else 10)
+        if stop:
+            stop.set()
+        running = wait_for([future for future, _ in waiting if not future.cancel()], _SETTLE_SECONDS).not_done
+        if stop:  # a thread that waits on a stalled server ends by itself
+            executor.shutdown(wait=not running, cancel_futures=True)
 
     def oldest() -> list[tuple[int, Partial]]:
         future, nbytes = waiting[0]

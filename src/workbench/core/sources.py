@@ -9,6 +9,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -154,9 +155,16 @@ else:
 
 class _Burst(threading.local):
     files: dict[FileSource, io.FileIO] | None = None
+    stop: threading.Event | None = None
 
 
 _burst = _Burst()
+
+
+def pause(seconds: float) -> None:
+    """Wait between tries of a slow read, and give up as soon as the scan that it serves is stopped."""
+    if (_burst.stop or threading.Event()).wait(seconds):
+        raise CancelledError
 
 
 def _close(files: dict[FileSource, io.FileIO]) -> None:
@@ -169,16 +177,17 @@ def _close(files: dict[FileSource, io.FileIO]) -> None:
 
 
 @contextmanager
-def reading() -> Iterator[None]:
+def reading(stop: threading.Event | None = None) -> Iterator[None]:
     """Keep this thread's files open until the block ends, then raise if any of them changed meanwhile."""
     if _burst.files is not None:
         yield
         return
     files = _burst.files = {}
+    _burst.stop = stop
     try:
         yield
     finally:
-        _burst.files = None
+        _burst.files = _burst.stop = None
         _close(files)
 
 

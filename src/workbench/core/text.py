@@ -1,5 +1,6 @@
 """How numbers, shapes and names are written, in every message and display."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
@@ -55,6 +56,15 @@ def printable(text: str, width: int | None = None) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def public_url(text: str) -> str:
+    """A path or URL without a password or a signed query, which would be saved with a notebook's output.
+
+    >>> public_url("https://me:secret@example.org/a.gguf?signature=1")
+    'https://example.org/a.gguf'
+    """
+    return re.sub(r"(?<=://)[^/]*@", "", re.sub(r"(https?://[^?]*)\?.*", r"\1", text))
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

@@ -12,7 +12,7 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, NotFoundError
 from workbench.core.folders import Folder, LocalFolder
 from workbench.core.names import close_matches, natural_sorted
-from workbench.core.text import some
+from workbench.core.text import public_url, some
 from workbench.formats import headerless, memory
 from workbench.formats.base import File
 from workbench.formats.files import open_file, open_files
@@ -30,26 +30,20 @@ def open_checkpoint(
         found = locate(source, options) if is_path else []
         if len(found) != 1 or not isinstance(found[0], File):
             raise ArgumentError("dtype= and shape= describe one headerless file. To change dtypes, use store.cast().")
-        return replace(headerless.read(found[0], dtype, shape), name=os.fspath(source), folder=found[0].folder)
+        return replace(
+            headerless.read(found[0], dtype, shape), name=public_url(os.fspath(source)), folder=found[0].folder
+        )
     if is_path:
-        return replace(open_located(locate(source, options)), name=shown_name(source))
+        return replace(open_located(locate(source, options)), name=public_url(os.fspath(source)))
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
         found = [place for item in source for place in locate(item, options)]
-        return replace(open_located(found), name=some(map(shown_name, source), 2))
+        return replace(open_located(found), name=some((public_url(os.fspath(item)) for item in source), 2))
     if memory.recognise(source):
         return memory.read(source)
     raise ArgumentError(
         f"Cannot open this {type(source).__name__}. Give a path, a URL, hf://owner/name, a list of files, "
         "a mapping of arrays or a torch module."
     )
-
-
-def shown_name(source: str | os.PathLike[str]) -> str:
-    """A path or URL without a password or a signed query, which would be saved with a notebook's output."""
-    text = os.fspath(source)
-    if "://" not in text:
-        return text
-    return re.sub(r"(?<=://)[^/]*@", "", text.partition("?")[0] if text.startswith("http") else text)
 
 
 def open_located(found: Sequence[File | Folder]) -> Checkpoint:

@@ -1,0 +1,157 @@
+"""Files on any HTTP(S) server, read by range requests."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from workbench.core.errors import AccessError, ArgumentError, NotFoundError, WorkbenchError
+from workbench.core.folders import Folder
+from workbench.core.page_cache import PAGE_BYTES
+from workbench.core.remote import RemoteSource
+from workbench.core.sources import ByteSource, changed
+from workbench.core.text import byte_size, public_url
+from workbench.formats.base import File
+from workbench.formats.files import in_parallel
+from workbench.formats.remote import client
+from workbench.formats.remote.client import Reply
+from workbench.formats.remote.download import use_downloaded
+
+WHOLE_FILE_BYTES = 96 << 20  # a server that ignores ranges can still serve a file of this size
+# HTTP cannot list a folder, so these are asked for by name.
+_USUAL_FILES = (
+    *("adapter_config.json", "adapter_model.safetensors", "config.json", "model.safetensors"),
+    *("model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json"),
+)
+
+
+class DeniedError(AccessError, PermissionError):
+    """A server wants other credentials."""
+
+
+class HttpSource(RemoteSource):
+    def __init__(self, url: str, headers: Mapping[str, str], name: str | None = None) -> None:
+        super().__init__()
+        self.name, self._url, self._headers = name or public_url(url), url, dict(headers)
+        self._landing = url  # where redirects led
+        reply = self._request((0, PAGE_BYTES))
+        is_empty = reply.status == 416
+        self.size, self._version = (0, None) if is_empty else self._describe(reply)
+        self.identity = f"{self.name} {self.size} {self._version}" if self._version else ""
+        if not is_empty:
+            self._keep(*self._checked(reply, 0, min(PAGE_BYTES, self.size)))
+
+    @property
+    def is_folder(self) -> bool:
+        return urlsplit(self._landing).path.endswith("/")
+
+    def _private_headers(self) -> Mapping[str, str]:
+        return self._headers
+
+    def _refusal(self, reply: Reply) -> WorkbenchError:
+        if reply.status in (404, 410):
+            return NotFoundError(f"{self.name} does not exist (status {reply.status}).")
+        if reply.status in (401, 403):
+            return DeniedError(
+                f"The server refuses {self.name} (status {reply.status}). If it needs credentials, pass "
+                'storage_options={"headers": {"Authorization": ...}}; if the link is signed, get a new one.'
+            )
+        return AccessError(f"The server answered {self.name} with status {reply.status}.")
+
+    def _request(self, span: tuple[int, int]) -> Reply:
+        most = max(WHOLE_FILE_BYTES, span[1] - span[0])
+        reply = None
+        if client.origin(self._landing) != client.origin(self._url):
+            # Going straight to the CDN halves the requests, until its signed address expires.
+            reply = client.get(self._landing, {}, most, span)
+        if reply is None or reply.status >= 400:
+            reply = client.get(self._url, self._private_headers(), most, span)
+        if reply.status not in (200, 206, 416):
+            raise self._refusal(reply)
+        self._landing = reply.url
+        return reply
+
+    def _describe(self, reply: Reply) -> tuple[int, str | None]:
+        """The file's size, and whatever tells its versions apart."""
+        if reply.body is None:
+            raise AccessError(
+                f"The server of {self.name} ignores range requests, and the file is over "
+                f"{byte_size(WHOLE_FILE_BYTES)}. Download it, or serve it with a server that supports ranges."
+            )
+        size = len(reply.body) if reply.status == 200 else self._span(reply)[2]
+        return size, reply.headers.get("ETag") or reply.headers.get("Last-Modified")
+
+    def _span(self, reply: Reply) -> tuple[int, int, int]:
+        stated = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", reply.headers.get("Content-Range", "").strip())
+        if not stated or reply.headers.get("Content-Encoding", "identity") != "identity":
+            raise AccessError(f"The server of {self.name} does not say which bytes it sent. Download the file instead.")
+        return int(stated[1]), int(stated[2]) + 1, int(stated[3])
+
+    def _checked(self, reply: Reply, start: int, stop: int) -> tuple[int, bytes]:
+        if reply.status == 416 or self._describe(reply) != (self.size, self._version):
+            raise changed(self.name)
+        assert reply.body is not None
+        if reply.status == 200:
+            return 0, reply.body
+        first, last, _ = self._span(reply)
+        if first != start or not first < last <= stop or len(reply.body) != last - first:
+            raise AccessError(
+                f"The server of {self.name} was asked for bytes {start:,} to {stop:,}, and sent {len(reply.body):,} "
+                f"bytes labelled {first:,} to {last:,}. Download the file instead."
+            )
+        if last < stop:  # some servers cap the length of a range
+            rest_start, rest = self.fetch(last, stop)
+            return start, reply.body + rest[last - rest_start : stop - rest_start]
+        return start, reply.body
+
+    def fetch(self, start: int, stop: int) -> tuple[int, bytes]:
+        try:
+            return self._checked(self._request((start, stop)), start, stop)
+        except NotFoundError:
+            raise changed(self.name, "was removed") from None
+
+
+class HttpFolder(Folder):
+    remote = True
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self.name, self._url, self._headers = public_url(url), url, headers
+        self._sources: dict[str, ByteSource] = {}
+
+    def _child(self, name: str) -> str:
+        parts = urlsplit(self._url)
+        return parts._replace(path=posixpath.join(parts.path or "/", quote(name))).geturl()
+
+    def entries(self) -> list[str]:
+        found = in_parallel(self.find, _USUAL_FILES, remote=True)
+        return sorted(name for name, source in zip(_USUAL_FILES, found, strict=True) if source)
+
+    def find(self, name: str) -> ByteSource | None:
+        with suppress(DeniedError):  # object stores answer 403 for a file that does not exist
+            return super().find(name)
+        return None
+
+    def _source(self, name: str) -> ByteSource:
+        if name not in self._sources:
+            self._sources[name] = use_downloaded(HttpSource(self._child(name), self._headers))
+        return self._sources[name]
+
+    def _subfolder(self, name: str) -> "HttpFolder":
+        return HttpFolder(self._child(name), self._headers)
+
+
+def locate(url: str, options: Mapping[str, Any]) -> list[File | Folder]:
+    if unknown := options.keys() - {"headers"}:
+        raise ArgumentError(f'For HTTP, storage_options takes only "headers", not {sorted(unknown)}.')
+    try:
+        parts, headers = urlsplit(url), options.get("headers", {})
+    except ValueError as error:
+        raise ArgumentError(f"{public_url(url)} is not a valid URL: {error}.") from None
+    parent, name = posixpath.split(parts.path)
+    source = HttpSource(url, headers) if name else None
+    if source is None or source.is_folder:
+        return [HttpFolder(url, headers)]
+    return [File(use_downloaded(source), unquote(name), HttpFolder(parts._replace(path=parent).geturl(), headers))]
