@@ -7,6 +7,7 @@ PICKLE_BYTES = 512 << 20
 SIDE_FILE_BYTES = 512 << 20  # a config, shard index or tokenizer
 TENSORS = 5_000_000  # the same file has 1.3 million
 SHARDS = 100_000
+TOKENS = 20_000_000  # ids in one tokenizer; word vectors reach 3 million
 RANK = 32
 NESTING = 100
 VALUES = 1 << 56  # in one tensor; its size in bits then fits in an int64
