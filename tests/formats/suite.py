@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 import time
 import tracemalloc
 import warnings
@@ -11,8 +12,40 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from workbench.core.sources import FileSource, reading
 
+NUMPY_DTYPES = (
+    *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
 SHAPES = {"layers.10.weight": (6, 40), "layers.2.weight": (3, 4, 5), "bias": (7,), "scalar": (), "empty": (0, 3)}
+
+
+class CountingSource(FileSource):
+    """A local file that counts its reads, and can pose as a remote one."""
+
+    reads = bytes_read = 0
+
+    def __init__(self, path, remote=False):
+        super().__init__(path)
+        self.remote = remote
+
+    def _fill(self, offset, buffer):
+        with reading():
+            super()._fill(offset, buffer)
+        self.reads, self.bytes_read = self.reads + 1, self.bytes_read + len(buffer)
+
+
+def messages(store):
+    return " ".join(store.check(values=False)["message"])
+
+
+def open_damaged(path, cause):
+    """A store that opens with a warning, and whose findings match `cause`."""
+    with pytest.warns(wb.WorkbenchWarning):
+        store = wb.open(path)
+    assert re.search(cause, messages(store))
+    return store
 
 
 def use_fully(path):
@@ -82,8 +115,8 @@ class FormatSuite:
                 assert stats.loc[name, "std"] == pytest.approx(wide.std(), rel=1e-6)
 
     def test_names_come_in_natural_order(self, path):
-        names = list(wb.open(path).table.index)
-        assert names.index("layers.2.weight") < names.index("layers.10.weight")
+        expected = [name for name in ("layers.2.weight", "layers.10.weight") if name in self.shapes]
+        assert [name for name in wb.open(path).table.index if name in expected] == expected
 
     def test_a_sound_file_has_no_error_or_warning(self, path):
         assert wb.open(path).check().query("severity != 'note'").empty
@@ -93,14 +126,14 @@ class FormatSuite:
 
     def test_a_store_can_be_pickled_for_other_processes(self, path):
         store = pickle.loads(pickle.dumps(wb.open(path)))
-        np.testing.assert_array_equal(store["bias"].numpy(), self.arrays()["bias"])
+        np.testing.assert_array_equal(store["layers.10.weight"].numpy(), self.arrays()["layers.10.weight"])
 
     def test_a_file_that_changed_is_an_error(self, path):
         store = wb.open(path)
         for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
             file.write_bytes(file.read_bytes() + b" ")
         with pytest.raises(wb.WorkbenchError, match="Reopen"):
-            store["bias"].numpy()
+            store["layers.10.weight"].numpy()
 
     def test_cut_and_corrupt_files_give_a_store_or_our_error(self, path):
         assert use_fully(path)

@@ -1,0 +1,124 @@
+"""Byte sources that are part of another: a plain range, and a deflated one."""
+
+import threading
+import zlib
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from workbench.core.errors import FormatError
+from workbench.core.sources import ByteSource, reading
+
+_LEAST_SPACING, _MARKS_A_STREAM = 1 << 20, 128
+_MOST_CURSORS = 640  # in the whole process; each holds about 70 kB
+_FEED_BYTES, _READ_BYTES, _OUTPUT_BYTES = 32 << 10, 1 << 20, 1 << 20
+
+
+class Window(ByteSource):
+    """`size` bytes of `whole`, from `start` on."""
+
+    def __init__(self, whole: ByteSource, start: int, size: int, name: str) -> None:
+        self.whole, self.start, self.size, self.name = whole, start, size, name
+        self.remote, self.sequential = whole.remote, whole.sequential
+
+    @property
+    def origin(self) -> ByteSource:
+        return self.whole.origin
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        self.whole._check_range(self.start + offset, len(buffer))
+        self.whole._fill(self.start + offset, buffer)
+
+
+class _Cursor(NamedTuple):
+    """A place in a deflated stream from which inflating can go on. Its inflater is copied, never used."""
+
+    position: int
+    packed_position: int
+    crc: int
+    inflater: Any
+
+
+class _Cursors:
+    """Evenly spaced marks and the ends of the last few reads, for the streams that were read most recently."""
+
+    def __init__(self) -> None:
+        self._streams: OrderedDict[str, tuple[dict[int, _Cursor], deque[_Cursor]]] = OrderedDict()
+        self._count = 0
+        self._lock = threading.Lock()
+
+    def before(self, stream: str, position: int) -> _Cursor:
+        with self._lock:
+            marks, ends = self._streams.get(stream) or ({}, ())
+            usable = [cursor for cursor in (*marks.values(), *ends) if cursor.position <= position]
+        return max(usable, key=lambda cursor: cursor.position) if usable else _Cursor(0, 0, 0, zlib.decompressobj(-15))
+
+    def keep(self, stream: str, cursor: _Cursor, is_mark: bool) -> None:
+        with self._lock:
+            marks, ends = self._streams.setdefault(stream, ({}, deque(maxlen=4)))
+            self._streams.move_to_end(stream)
+            self._count -= len(marks) + len(ends)
+            if is_mark:
+                marks[cursor.position] = cursor
+            else:
+                ends.append(cursor)
+            self._count += len(marks) + len(ends)
+            while self._count > _MOST_CURSORS:
+                self._count -= sum(map(len, self._streams.popitem(last=False)[1]))
+
+
+_cursors = _Cursors()
+
+
+class Inflated(ByteSource):
+    """What a raw deflate stream holds. Reads in order cost one pass; a jump back restarts from the nearest mark."""
+
+    sequential = True
+
+    def __init__(self, packed: ByteSource, size: int, crc: int | None) -> None:
+        self.packed, self.size, self.crc, self.name, self.remote = packed, size, crc, packed.name, packed.remote
+        self._key = uuid4().hex  # it survives pickling, so a worker's tasks share their cursors
+
+    @property
+    def origin(self) -> ByteSource:
+        return self.packed.origin
+
+    def _damaged(self, why: str) -> FormatError:
+        return FormatError(f"The compressed data of {self.name} is damaged ({why}). Download or copy the file again.")
+
+    def _feed(self, start: int, wanted: int) -> Iterator[memoryview]:
+        """Packed bytes in small pieces, since a kept inflater holds on to the rest of its last one."""
+        length = min(max(wanted + 64, 1024), _READ_BYTES)
+        while start < self.packed.size:
+            data = self.packed.read_array(start, min(length, self.packed.size - start)).data
+            yield from (data[at : at + _FEED_BYTES] for at in range(0, len(data), _FEED_BYTES))
+            start, length = start + len(data), min(2 * length, _READ_BYTES)
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        end, spacing = offset + len(buffer), max(_LEAST_SPACING, self.size // _MARKS_A_STREAM)
+        position, packed_position, crc, inflater = _cursors.before(self._key, offset)
+        inflater = inflater.copy()
+        feed = self._feed(packed_position, end - position)
+        pending: bytes | memoryview = b""
+        with reading():
+            while position < end:
+                pending = pending or next(feed, b"")
+                stop = min(offset if position < offset else end, position - position % spacing + spacing)
+                try:
+                    data = inflater.decompress(pending, min(stop - position, _OUTPUT_BYTES))
+                except zlib.error as error:
+                    raise self._damaged(str(error)) from None
+                if not data and (inflater.eof or not pending):
+                    raise self._damaged(f"it ends after {position:,} of {self.size:,} bytes")
+                packed_position += len(pending) - len(inflater.unconsumed_tail)
+                pending, crc = inflater.unconsumed_tail, zlib.crc32(data, crc)
+                if position >= offset:
+                    buffer[position - offset : position - offset + len(data)] = data
+                position += len(data)
+                if data and position % spacing == 0 and position < self.size:
+                    _cursors.keep(self._key, _Cursor(position, packed_position, crc, inflater.copy()), is_mark=True)
+        if end < self.size:
+            _cursors.keep(self._key, _Cursor(position, packed_position, crc, inflater), is_mark=False)
+        elif self.crc not in (None, crc):
+            raise self._damaged("its CRC-32 is wrong")

@@ -1,0 +1,221 @@
+"""Zip archives, for .npz and PyTorch files: the directory, where each member's bytes lie, and salvage.
+
+`zipfile` would read each member's own header at a separate seek, and gives up on a file that is cut short.
+"""
+
+import struct
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from workbench.core import limits
+from workbench.core.errors import FormatError
+from workbench.core.sources import ByteSource
+from workbench.core.text import printable
+from workbench.formats.base import File
+from workbench.formats.parts import Inflated, Window
+
+_LOCAL, _CENTRAL, _DESCRIPTOR = b"PK\x03\x04", b"PK\x01\x02", b"PK\x07\x08"
+_END, _END64, _LOCATOR64 = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
+_LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
+_CENTRAL_HEADER = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_ENCRYPTED, _SIZES_FOLLOW = 1, 8
+_STORED, _DEFLATED = 0, 8
+_IN_ZIP64 = 0xFFFFFFFF
+_BEST_DEFLATE_RATIO = 1032
+_TAIL_BYTES = (64 << 10) + 128  # the end records, and the longest comment
+_NEAR_BYTES, _SPAN_BYTES = 16 << 10, 4 << 20
+
+
+class Member(NamedTuple):
+    header: int  # where its own header starts
+    size: int
+    packed_size: int
+    method: int
+    flags: int
+    crc: int
+
+
+class Archive:
+    """`damage` is a sentence on why the members had to be salvaged, or "" for a sound archive."""
+
+    def __init__(self, source: ByteSource, members: dict[str, Member], damage: str = "") -> None:
+        self.source, self.members, self.damage = source, members, damage
+
+    def locate(self, name: str) -> tuple[ByteSource, int, int]:
+        """A source that holds a member's bytes, their offset in it, and how many of them the archive has."""
+        header, size, packed_size, method, flags, crc = self.members[name]
+        source = self.source
+        start = None if source.remote else self._starts[header]
+        if start and method == _STORED and not flags & _ENCRYPTED:
+            return source, start, max(0, min(size, packed_size, source.size - start))
+        where = f"{printable(name, 200)} in {source.name}"
+        if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
+            how = "encrypted" if flags & _ENCRYPTED else f"compressed by zip method {method}, not stored or deflated"
+            raise FormatError(f"{where} is {how}. Unpack the archive, and zip it again in the usual way.")
+        if start == 0 or header >= source.size or size > (packed_size + 1) * _BEST_DEFLATE_RATIO:
+            raise _misplaced(where)
+        packed = _Unlocated(source, header, packed_size, where)
+        if start or self.damage:
+            packed.start = start or packed.start
+            packed.size = max(0, min(packed_size, source.size - packed.start))
+        if method == _STORED:
+            return packed, 0, min(size, packed.size)
+        # Part of a deflated member is gone: its start can be read, but there is no telling how much of it.
+        size = min(size, (min(packed.size, source.size) + 1) * _BEST_DEFLATE_RATIO)
+        return Inflated(packed, size, crc), 0, size if packed.size == packed_size else 0
+
+    def read(self, name: str, limit: int) -> bytes:
+        source, offset, size = self.locate(name)
+        limits.enforce(size, limit, f"bytes in {printable(name, 200)}", self.source.name)
+        return source.read(offset, size)
+
+    @cached_property
+    def _starts(self) -> dict[int, int]:
+        """Where the data behind each header starts, or 0 where no header is. Near headers share one read."""
+        headers = {member.header for member in self.members.values()}
+        starts = dict.fromkeys(headers, 0)
+        last = self.source.size - _LOCAL_HEADER.size
+        offsets = np.sort(np.array([header for header in headers if header <= last], np.int64))
+        cuts = np.flatnonzero((np.diff(offsets) > _NEAR_BYTES) | (np.diff(offsets // _SPAN_BYTES) > 0)) + 1
+        for near in np.split(offsets, cuts) if offsets.size else ():
+            data = self.source.read_array(int(near[0]), int(near[-1] - near[0]) + _LOCAL_HEADER.size)
+            fields = data[np.add.outer(near - near[0], [0, 1, 2, 3, 26, 27, 28, 29]).reshape(-1)].reshape(-1, 8)
+            found = near + _LOCAL_HEADER.size + fields.view("<u2")[:, 2:].sum(1, np.int64)
+            sound = fields.view("<u4")[:, 0] == int.from_bytes(_LOCAL, "little")
+            starts.update(zip(near.tolist(), (found * sound).tolist(), strict=True))
+        return starts
+
+
+class _Unlocated(Window):
+    """A member whose header is read only with its data, so that listing a remote archive costs no request for it."""
+
+    def __init__(self, whole: ByteSource, header: int, size: int, name: str) -> None:
+        self.whole, self.header, self.size, self.name, self.remote = whole, header, size, name, whole.remote
+
+    @cached_property
+    def start(self) -> int:  # type: ignore[override]
+        magic, *_, name_length, extra_length = _LOCAL_HEADER.unpack(self.whole.read(self.header, _LOCAL_HEADER.size))
+        if magic != _LOCAL:
+            raise _misplaced(self.name)
+        return self.header + _LOCAL_HEADER.size + name_length + extra_length
+
+
+def _misplaced(where: str) -> FormatError:
+    return FormatError(f"{where} is not as the zip directory describes it. The file is damaged: download it again.")
+
+
+_opened: WeakKeyDictionary[File, Archive] = WeakKeyDictionary()
+
+
+def is_zip(file: File) -> bool:
+    return file.head.startswith((_LOCAL, _END))
+
+
+def archive(file: File) -> Archive:
+    """The archive in a file. It is parsed once, however many formats look at it."""
+    if file not in _opened:
+        source = file.source
+        try:
+            _opened[file] = Archive(source, _directory(source))
+        except _NoDirectory as error:
+            _opened[file] = Archive(source, salvage(source, {}), str(error))
+    return _opened[file]
+
+
+class _NoDirectory(Exception):
+    pass
+
+
+def _directory(source: ByteSource) -> dict[str, Member]:
+    tail_start = max(0, source.size - _TAIL_BYTES)
+    tail = source.read(tail_start, source.size - tail_start)
+    at = tail.rfind(_END, 0, max(0, len(tail) - 18))
+    if at < 0:
+        raise _NoDirectory(f"The file is truncated: it ends after {source.size:,} bytes, before its zip directory.")
+    damaged = _NoDirectory("The file is truncated, or the zip directory at its end is damaged.")
+    length, start = struct.unpack_from("<II", tail, at + 12)
+    end = tail_start + at
+    if at >= 76 and tail.startswith(_LOCATOR64, at - 20) and tail.startswith(_END64, at - 76):
+        length, start = struct.unpack_from("<QQ", tail, at - 76 + 40)
+        end -= 76
+    if start + length != end:
+        raise damaged
+    limits.enforce(length, limits.HEADER_BYTES, "bytes of zip directory", source.name)
+    data = tail[start - tail_start : end - tail_start] if start >= tail_start else source.read(start, length)
+
+    members, at, unpack = {}, 0, _CENTRAL_HEADER.unpack_from
+    try:
+        while at < length:
+            magic, flags, method, crc, packed_size, size, name_length, extra_length, comment, header = unpack(data, at)
+            extra = at + _CENTRAL_HEADER.size + name_length
+            if magic != _CENTRAL:
+                raise damaged
+            if extra_length:
+                size, packed_size, header = _widened(data[extra : extra + extra_length], size, packed_size, header)
+            name = data[extra - name_length : extra].decode(errors="replace")
+            members[name] = Member(header, size, packed_size, method, flags, crc)
+            at = extra + extra_length + comment
+    except struct.error:
+        raise damaged from None
+    return members
+
+
+def _widened(extra: bytes, *numbers: int) -> tuple[int, ...]:
+    """The numbers, with those that did not fit in 32 bits taken from the zip64 extra field."""
+    at = 0
+    while _IN_ZIP64 in numbers and at + 4 <= len(extra):
+        kind, length = struct.unpack_from("<HH", extra, at)
+        if kind == 1:
+            wide = iter(struct.unpack_from(f"<{numbers.count(_IN_ZIP64)}Q", extra, at + 4))
+            return tuple(next(wide) if number == _IN_ZIP64 else number for number in numbers)
+        at += 4 + length
+    return numbers
+
+
+def salvage(source: ByteSource, sizes: Mapping[str, int]) -> dict[str, Member]:
+    """The members that can be reached from the start, header by header.
+
+    PyTorch writes a member's size only after its data, so the walk needs `sizes` to get past large ones.
+    """
+    members, at = {}, 0
+    while at + _LOCAL_HEADER.size <= source.size:
+        fields = _LOCAL_HEADER.unpack(source.read(at, _LOCAL_HEADER.size))
+        magic, flags, method, crc, packed_size, size, name_length, extra_length = fields
+        start = at + _LOCAL_HEADER.size + name_length + extra_length
+        if magic != _LOCAL or start > source.size:
+            break
+        text = source.read(at + _LOCAL_HEADER.size, name_length + extra_length)
+        name = text[:name_length].decode(errors="replace")
+        try:
+            size, packed_size = _widened(text[name_length:], size, packed_size)
+        except struct.error:
+            break
+        end = start + packed_size
+        if flags & _SIZES_FOLLOW:
+            known = sizes.get(name) if method == _STORED else None
+            reach = limits.PICKLE_BYTES if name.endswith(".pkl") else _NEAR_BYTES
+            found = _descriptor(source, start, known or 0, reach if known is None else 0)
+            size = packed_size = source.size - start if known is None else known
+            crc, packed_size, size, end = found or (crc, packed_size, size, source.size)
+        members[name] = Member(at, size, packed_size, method, flags, crc)
+        at = end
+    return members
+
+
+def _descriptor(source: ByteSource, start: int, least: int, reach: int) -> tuple[int, int, int, int] | None:
+    """The CRC, both sizes and the end of the record that follows a member's data, which states its own distance."""
+    at, step = start + least, 256
+    while at <= start + least + reach and at + 16 <= source.size:
+        data = source.read(at, min(step + 28, source.size - at))
+        found = -1
+        while 0 <= (found := data.find(_DESCRIPTOR, found + 1, step + 3)) <= len(data) - 16:
+            narrow = len(data) < found + 24 or data.startswith((_LOCAL, _CENTRAL), found + 16)
+            crc, packed_size, size = struct.unpack_from("<III" if narrow else "<IQQ", data, found + 4)
+            if packed_size == at + found - start:
+                return crc, packed_size, size, at + found + (16 if narrow else 24)
+        at, step = at + step, min(4 * step, _SPAN_BYTES)
+    return None
