@@ -10,10 +10,10 @@ import pandas as pd
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, NotFoundError
 from workbench.core.folders import Folder
-from workbench.core.text import some
+from workbench.core.text import public_url, some
 from workbench.formats import files, tokenizer_files, tokenizer_gguf
 from workbench.formats.base import File
-from workbench.formats.opening import locate, shown_name
+from workbench.formats.opening import locate
 from workbench.formats.vocabulary import Tokenizer
 
 __all__ = ["Tokenizer", "find_tokenizer", "load_tokenizer", "tokenizer_in"]
@@ -83,7 +83,7 @@ def load_tokenizer(given: Any) -> Tokenizer:
 def _at(path: str | os.PathLike[str]) -> Tokenizer:
     place, *others = locate(path)
     if others:
-        raise ArgumentError(f"{shown_name(path)} matches {len(others) + 1:,} files. Give one tokenizer.")
+        raise ArgumentError(f"{public_url(os.fspath(path))} matches {len(others) + 1:,} files. Give one tokenizer.")
     if isinstance(place, Folder):
         found = tokenizer_in(place)
     elif place.head.startswith(b"GGUF"):
@@ -93,6 +93,6 @@ def _at(path: str | os.PathLike[str]) -> Tokenizer:
         found = tokenizer_files.read(place)
     if found is None:
         raise NotFoundError(
-            f"{shown_name(path)} holds no tokenizer. Give one of {some(FILE_NAMES, 8)}, or a GGUF file."
+            f"{public_url(os.fspath(path))} holds no tokenizer. Give one of {some(FILE_NAMES, 8)}, or a GGUF file."
         )
     return found
