@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from workbench.core.tiles import Shape
 from workbench.formats.gemma import entries
 from workbench.formats.gemma.config import Layer, ModelConfig
+from workbench.formats.gemma.entries import Row
 
 ScopeKind = Literal["model", "llm", "vit"]
 
@@ -69,7 +70,7 @@ class Scope:
     def entries(self) -> dict[str, Entry]:
         return {row.name: self._entry(row) for row in rows_of(self.kind, self.layer.optimized_gating, self.reshape_att)}
 
-    def _entry(self, row: entries.Row) -> Entry:
+    def _entry(self, row: Row) -> Entry:
         shape = self.shape(row.shape)
         sources = tuple(row.sources.format(self.number).split())
         source_shape = self.shape(row.source_shape or row.shape) if sources else ()
@@ -102,7 +103,7 @@ class Scope:
         ]
 
 
-def rows_of(kind: ScopeKind, optimized_gating: bool = True, reshape_att: bool = False) -> tuple[entries.Row, ...]:
+def rows_of(kind: ScopeKind, optimized_gating: bool = True, reshape_att: bool = False) -> tuple[Row, ...]:
     if kind == "llm":
         return entries.llm_layer(optimized_gating, reshape_att)
     return entries.VIT_LAYER if kind == "vit" else entries.MODEL
