@@ -1,0 +1,111 @@
+"""Arithmetic on whole rows of a block, in one pass while the block is in cache."""
+
+# mypy: disable-error-code=assignment
+import math
+
+import numpy as np
+
+from workbench.core.dtypes import Array
+from workbench.core.simd import float_bits, summing_kernel, to_float
+
+_COSINE, _DOT = 0, 1  # places in neighbours.METRICS
+# Outside this range, a float32 sum of squares has overflowed or lost bits.
+_SMALLEST, _LARGEST = 1e-24, 1e30
+
+
+@summing_kernel
+def search_rows(
+    data: Array, first: int, metric: int, queries: Array, lengths: Array, units: Array, scores: Array, ids: Array
+) -> None:
+    """Offer each row to a heap for each query, whose root is the worst row that it keeps.
+
+    A float32 pass against the unit queries gives a score that the row cannot exceed. The few rows that might enter
+    the heap are scored again in float64, so the result is that of a float64 search.
+    """
+    rows, width = data.shape
+    kept = scores.shape[1]
+    slack = (width + 8) * 2.0**-23  # twice the worst rounding of a float32 sum, in any order
+    for row in range(rows):
+        rough_squares = np.float32(0)
+        for query in range(queries.shape[0]):
+            rough_dot = np.float32(0)
+            if query == 0:
+                for i in range(width):
+                    value = np.float32(to_float(data[row, i]))
+                    rough_dot += value * units[0, i]
+                    rough_squares += value * value
+            else:
+                for i in range(width):
+                    rough_dot += np.float32(to_float(data[row, i])) * units[query, i]
+            length = lengths[query]
+            if _SMALLEST < rough_squares < _LARGEST:
+                norm = math.sqrt(np.float64(rough_squares))
+                if metric == _COSINE:
+                    most = rough_dot / norm + slack
+                elif metric == _DOT:
+                    most = (rough_dot + slack * norm) * length
+                else:
+                    least = norm * norm - 2 * rough_dot * length + length * length - slack * (norm + length) ** 2
+                    most = -math.sqrt(least) if least > 0 else 0.0
+                if most < scores[query, 0]:
+                    continue
+
+            dot, squares, gap = 0.0, 0.0, 0.0
+            for i in range(width):
+                exact, wanted = np.float64(to_float(data[row, i])), queries[query, i]
+                dot += exact * wanted
+                squares += exact * exact
+                gap += (exact - wanted) * (exact - wanted)
+            if not 0 < squares < np.inf:  # a zero, NaN or Inf row
+                break
+            score = -math.sqrt(gap)
+            if metric == _COSINE:
+                score = dot / (math.sqrt(squares) * length)
+            elif metric == _DOT:
+                score = dot
+            if not score > scores[query, 0]:  # of equal rows, the earlier one stays
+                continue
+
+            place, child = 0, 1
+            while child < kept:
+                if child + 1 < kept:
+                    left, right = scores[query, child], scores[query, child + 1]
+                    if right < left or (right == left and ids[query, child + 1] > ids[query, child]):
+                        child += 1
+                if scores[query, child] >= score:
+                    break
+                scores[query, place], ids[query, place] = scores[query, child], ids[query, child]
+                place, child = child, 2 * child + 1
+            scores[query, place], ids[query, place] = score, first + row
+
+
+@summing_kernel
+def measure_rows(data: Array, multipliers: Array, squares: Array, hashes: Array, total: Array) -> None:
+    """Each row's sum of squares and a hash of its values. Finite rows are added to `total`."""
+    rows, width = data.shape
+    for row in range(rows):
+        found, mixed = 0.0, np.uint64(0)
+        for i in range(width):
+            value = to_float(data[row, i])
+            found += np.float64(value) * np.float64(value)
+            bits = np.uint32(float_bits(np.float32(value))) if value != 0 else np.uint32(0)  # -0 equals 0
+            mixed += np.uint64(bits) * np.uint64(multipliers[i])
+        squares[row], hashes[row] = found, mixed
+        if found < np.inf:
+            for i in range(width):
+                total[i] += to_float(data[row, i])
+
+
+@summing_kernel
+def nearest_centre(data: Array, centres: Array, distances: Array) -> None:
+    """Each row's distance from the nearest of the float32 centres; Inf for a row that is not finite."""
+    rows, width = data.shape
+    for row in range(rows):
+        least = np.inf
+        for centre in range(centres.shape[0]):
+            squares = np.float32(0)
+            for i in range(width):
+                gap = np.float32(to_float(data[row, i])) - centres[centre, i]
+                squares += gap * gap
+            least = squares if squares < least else least
+        distances[row] = math.sqrt(least)

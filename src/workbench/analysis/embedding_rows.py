@@ -1,0 +1,153 @@
+"""What is true of each row of a token table: its norm, and whether it is empty, repeated or untrained."""
+
+import operator
+import re
+
+import numpy as np
+import pandas as pd
+
+from workbench.analysis.row_scan import block_boxes, extend, kernel_blocks, read_rows, scan_rows
+from workbench.core import layout
+from workbench.core.arrays import LazyArray
+from workbench.core.dtypes import Array
+from workbench.core.scan import ExecutorLike, Job
+from workbench.core.tiles import Box
+from workbench.formats.vocabulary import Tokenizer
+
+FLAGS = ("special", "padding", "zero", "nan", "duplicate", "untrained")
+
+# A row that never gets a gradient decays towards zero: its norm is below this share of the median.
+_FADED = 0.25
+# Where the table is also the output head, such rows all get the same push instead, and end up in one huddle.
+# Distances are shares of the median distance from the mean row. In GPT-2, BERT, T5 and SmolLM2 a huddle's rows lie
+# within about 0.1 of its centre, and ordinary words beyond 0.6.
+_HUDDLED, _NEAR_HUDDLE = 0.25, 0.35
+_SMALLEST_HUDDLE, _MOST_HUDDLES = 4, 4
+_NARROWEST = 32  # in fewer dimensions, rows come that close by chance
+_SEEDS = 192
+_RESERVED = re.compile(r"[<\[].*(?:unused|reserved|extra_id|placeholder|dummy)", re.I)
+
+
+def row_table(
+    array: LazyArray, tokenizer: Tokenizer | None, of_tokens: bool, executor: ExecutorLike = None
+) -> dict[str, Array]:
+    """`norm`, and a mask for each of `FLAGS`. Huddles are looked for only in a table `of_tokens`."""
+    rows, width = array.shape
+    multipliers = np.random.default_rng(0).integers(1 << 32, size=width, dtype=np.uint32) | np.uint32(1)
+    parts, total = scan_rows((array,), _measure_band, _merge_measures, multipliers, executor, "Measuring rows")
+    squares, hashes = map(np.concatenate, zip(*parts, strict=True))
+    norm, finite, zero = np.sqrt(squares), np.isfinite(squares), squares == 0
+
+    special, padding = np.zeros(rows, bool), np.zeros(rows, bool)
+    if tokenizer is not None:
+        special[[token for token in tokenizer.special if token < rows]] = True
+        padding[len(tokenizer) :] = True
+        padding[: len(tokenizer)] = [piece is None for piece in tokenizer.pieces[:rows]]
+    sound = finite & ~zero
+    duplicate = pd.DataFrame({"squares": squares, "hash": hashes}).duplicated(keep=False).to_numpy() & sound
+
+    untrained, ordinary = zero.copy(), sound & ~padding
+    if ordinary.any():
+        untrained |= norm < _FADED * np.median(norm[ordinary])
+        if of_tokens and width >= _NARROWEST:
+            suspects = _never_in_text(tokenizer, padding) if tokenizer is not None else padding
+            untrained |= _huddled(array, total / finite.sum(), sound & ~untrained, ordinary, suspects, executor)
+    masks = special, padding, zero, ~finite, duplicate, untrained & ~padding
+    return {"norm": norm, **dict(zip(FLAGS, masks, strict=True))}
+
+
+def flag_text(columns: dict[str, Array]) -> Array:
+    """Each row's flags in words, such as "special, untrained"."""
+    codes = sum(columns[flag].astype(np.int64) << place for place, flag in enumerate(FLAGS))
+    words = [", ".join(f for place, f in enumerate(FLAGS) if code >> place & 1) for code in range(1 << len(FLAGS))]
+    return np.array(words, object)[codes]
+
+
+_Measures = tuple[list[tuple[Array, Array]], Array]
+
+
+def _measure_band(job: Job, band: Box) -> _Measures:
+    from workbench.analysis.embedding_kernels import measure_rows
+
+    count = band[0].stop - band[0].start
+    squares, hashes, total = np.empty(count), np.empty(count, np.uint64), np.zeros(len(job.context))
+    for rows, data in kernel_blocks(job, band):
+        measure_rows(data, job.context, squares[rows], hashes[rows], total)
+    return [(squares, hashes)], total
+
+
+def _merge_measures(first: _Measures, second: _Measures) -> _Measures:
+    return extend(first[0], second[0]), first[1] + second[1]
+
+
+def _distance_band(job: Job, band: Box) -> list[Array]:
+    from workbench.analysis.embedding_kernels import nearest_centre
+
+    distances = np.empty(band[0].stop - band[0].start)
+    for rows, data in kernel_blocks(job, band):
+        nearest_centre(data, job.context, distances[rows])
+    return [distances]
+
+
+def _distances(array: LazyArray, centres: list[Array], executor: ExecutorLike) -> Array:
+    with np.errstate(over="ignore"):
+        context = np.array(centres, np.float32)
+    return np.concatenate(scan_rows((array,), _distance_band, extend, context, executor, "Comparing rows"))
+
+
+def _never_in_text(tokenizer: Tokenizer, padding: Array) -> Array:
+    """Rows that training data cannot have reached: padding, reserved tokens, and bytes that UTF-8 never uses."""
+    reserved = (token for token, piece in enumerate(tokenizer.pieces) if piece and _RESERVED.match(piece))
+    impossible = (tokenizer.find(bytes([byte])) for byte in range(0xF5, 0x100))
+    mask = padding.copy()
+    mask[[token for token in (*reserved, *impossible) if token is not None and token < len(mask)]] = True
+    return mask
+
+
+def _huddled(
+    array: LazyArray, mean: Array, eligible: Array, ordinary: Array, suspects: Array, executor: ExecutorLike
+) -> Array:
+    """The rows in a huddle. One is looked for among the `suspects` and among the rows nearest to the mean."""
+    from_mean = _distances(array, [mean], executor)
+    spread = np.median(from_mean[ordinary])
+    central = np.flatnonzero(eligible)[np.argsort(from_mean[eligible], kind="stable")[:_SEEDS]]
+    unused = np.flatnonzero(suspects & eligible)
+    seeds = read_rows(array, np.union1d(central, unused[:: len(unused) // _SEEDS + 1])) - mean
+    products = seeds @ seeds.T
+    close = np.add.outer(products.diagonal(), products.diagonal()) - 2 * products < (_HUDDLED * spread) ** 2
+    centres = []
+    while len(seeds) and len(centres) < _MOST_HUDDLES and np.isfinite(spread):
+        members = close[close.sum(axis=1).argmax()].copy()
+        if members.sum() < _SMALLEST_HUDDLE:
+            break
+        centres.append(mean + seeds[members].mean(axis=0))
+        close[:, members] = False
+    if not centres:
+        return np.zeros(len(eligible), bool)
+    return _distances(array, centres, executor) < _NEAR_HUDDLE * spread
+
+
+def equal_values(table: LazyArray, head: LazyArray, executor: ExecutorLike = None) -> bool:
+    """Whether an output head holds the table's values, in whatever dtype, and either way round."""
+    for other in (head, layout.transpose(head)):
+        # Separate matrices nearly always differ in their first row, which spares the scan.
+        starts_alike = other.shape == table.shape and _equal_band(Job((table, other)), _first_row(table))
+        if starts_alike and scan_rows((table, other), _equal_band, operator.and_, None, executor, "Comparing"):
+            return True
+    return False
+
+
+def _first_row(array: LazyArray) -> Box:
+    return slice(0, 1), slice(0, array.shape[1])
+
+
+def _equal_band(job: Job, band: Box) -> bool:
+    first, second = job.arrays
+
+    def equal(box: Box) -> bool:
+        a, b = first.read(box), second.read(box)
+        if first.dtype is second.dtype and np.array_equal(a, b):
+            return True
+        return np.array_equal(first.dtype.values(a), second.dtype.values(b), equal_nan=True)
+
+    return all(map(equal, block_boxes(job, band)))
