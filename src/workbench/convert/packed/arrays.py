@@ -1,0 +1,192 @@
+"""The lazy arrays that every packed scheme is made of: bit fields, and codes times their group's scale."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from workbench.convert.packed import kernels
+from workbench.core import dtypes, layout, tiles
+from workbench.core.arrays import LazyArray, MappedArray, MemoryArray
+from workbench.core.dtypes import FLOAT32, UINT8, Array, DType
+from workbench.core.errors import FormatError
+from workbench.core.sources import reading
+from workbench.core.text import shape_text
+from workbench.core.tiles import Box, Shape
+
+E2M1 = MemoryArray(np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32))
+_INT8_VALUES = np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float32)
+_NO_TABLE = np.empty(0, np.float32)
+
+
+class BitFields(LazyArray):
+    """`count` unsigned fields of `bits` bits from each row's bytes, low bits first.
+
+    `order` gives, for each of eight values in a row, which of their eight fields holds it.
+    """
+
+    dtype = UINT8
+
+    def __init__(self, packed: LazyArray, bits: int, count: int | None = None, order: Sequence[int] = range(8)) -> None:
+        room = int(packed.shape[-1] * packed.dtype.bits) // bits if packed.shape and 1 <= bits <= 8 else -1
+        count = room if count is None else count
+        if packed.dtype.block_values != 1 or not 0 <= count <= room:
+            raise FormatError(f"{packed.dtype} of shape {shape_text(packed.shape)} does not hold its {bits}-bit values")
+        self.parts, self.bits, self.order, self.shape = (packed,), bits, tuple(order), (*packed.shape[:-1], count)
+
+    def read(self, box: Box) -> Array:
+        packed, bits, sizes = self.parts[0], self.bits, tiles.extents(box)
+        if 0 in sizes:
+            return np.empty(sizes, np.uint8)
+        # Eight fields always fill `bits` whole bytes.
+        item, first, last = packed.dtype.block_bytes, box[-1].start // 8, -(-box[-1].stop // 8)
+        items = slice(first * bits // item, min(-(-last * bits // item), packed.shape[-1]))
+        data = packed.encoded((*box[:-1], items)).reshape(-1, tiles.extents((items,))[0] * item)
+        data = data[:, first * bits % item :][:, : (last - first) * bits]
+        padded = np.empty((len(data), (last - first) * bits + 8), np.uint8)  # each word is loaded as eight bytes
+        padded[:, : data.shape[1]] = data
+        words = np.ndarray((len(data), last - first), "<u8", padded, 0, (padded.shape[1], bits)).copy()
+        shifts, mask = np.array(self.order, np.uint64) * np.uint64(bits), np.uint64((1 << bits) - 1)
+        kernels.run(kernels.spread_fields, 8 * words.size, words.reshape(-1), shifts, mask)
+        skipped = box[-1].start % 8
+        return words.view(np.uint8).reshape(*sizes[:-1], -1)[..., skipped : skipped + sizes[-1]]
+
+    def tile(self, values: int) -> Shape:
+        each = max(1, int(self.parts[0].dtype.bits) // self.bits)
+        *sides, width = self.parts[0].tile(max(1, values // each))
+        return (*sides, max(1, self.shape[-1]) if width >= self.parts[0].shape[-1] else width * each)
+
+
+class Scaled(LazyArray):
+    """`(code - zero) * scale + bias` in float32, with one scale for each block of shape `block`.
+
+    Codes are of any one-byte dtype, and mean their own value or their entry in `table`. `zero` and `bias` are numbers,
+    or arrays shaped like `scale`. `groups` names the scale's column for each column, where they are not in order.
+    """
+
+    dtype = FLOAT32
+
+    def __init__(
+        self,
+        codes: LazyArray,
+        scale: LazyArray,
+        block: Shape,
+        *,
+        zero: LazyArray | float = 0.0,
+        bias: LazyArray | float = -0.0,  # the one number whose addition changes no other
+        table: LazyArray | None = None,
+        groups: LazyArray | None = None,
+    ) -> None:
+        self.codes, self.block, self.table, self.groups, self.shape = codes, block, table, groups, codes.shape
+        self.terms = zero, scale, bias
+        self.parts = tuple(part for part in (codes, *self.terms, table, groups) if isinstance(part, LazyArray))
+        grid = count_blocks(self.shape, block)
+        if groups is not None:
+            grid = (*grid[:-1], *scale.shape[-1:])
+            expect_shape(groups, self.shape[-1:], "the group index")
+        for term, what in zip(self.terms, ("the zero points", "the scales", "the biases"), strict=True):
+            if isinstance(term, LazyArray):
+                expect_shape(term, grid, what)
+        if not self.shape or codes.dtype.bits not in (4, 8):
+            raise FormatError(f"{codes.dtype} of shape {shape_text(self.shape)} is not an array of codes")
+
+    def tile(self, values: int) -> Shape:
+        return self.codes.tile(values)
+
+    def read(self, box: Box) -> Array:
+        sizes = tiles.extents(box)
+        if 0 in sizes:
+            return np.empty(sizes, np.float32)
+        with reading():
+            edges, groups = self._runs(box[-1])
+            blocks = [
+                np.arange(side.start, side.stop) // size for side, size in zip(box[:-1], self.block, strict=False)
+            ]
+            grid = tuple(slice(int(numbers.min()), int(numbers.max()) + 1) for numbers in (*blocks, groups))
+            terms = np.empty((3, *tiles.extents(grid)), np.float32)
+            for place, term in enumerate(self.terms):
+                terms[place] = term.values(grid) if isinstance(term, LazyArray) else term
+            codes = np.require(self.codes.read(box), requirements="CW").view(np.uint8).reshape(-1, sizes[-1])
+            table = self._table()
+        rows = np.zeros((), np.intp)
+        for numbers, count in zip(blocks, terms.shape[1:], strict=False):
+            rows = np.add.outer(rows * count, numbers - numbers[0])
+        positions = (numbers.astype(np.uint64) for numbers in (rows.reshape(-1), edges, groups - grid[-1].start))
+        out = np.empty(codes.shape, np.float32)
+        kernels.run(kernels.scale_codes, out.size, codes, table, terms.reshape(3, -1, terms.shape[-1]), *positions, out)
+        return out.reshape(sizes)
+
+    def _runs(self, side: slice) -> tuple[Array, Array]:
+        """The edges of the runs of columns that share a scale, counted from `side.start`, and each run's group."""
+        if self.groups is None:
+            width = self.block[-1]
+            groups = np.arange(side.start // width, -(-side.stop // width))
+            return np.append(np.maximum(groups * width, side.start), side.stop) - side.start, groups
+        each, count = self.groups.values((side,)).astype(np.int64), self.terms[1].shape[-1]
+        if each.min() < 0 or each.max() >= count:
+            raise FormatError(
+                f"A group index (g_idx) runs from {each.min()} to {each.max()}, but its weight has {count:,} groups. "
+                "The checkpoint is damaged: download or quantise it again."
+            )
+        starts = np.flatnonzero(np.diff(each, prepend=-1))
+        return np.append(starts, each.size), each[starts]
+
+    def _table(self) -> Array:
+        kind = self.codes.dtype
+        if self.table is not None:
+            values = self.table.values().reshape(-1)[:256]
+        elif kind is UINT8:
+            return _NO_TABLE
+        else:
+            values = kind.code_values if kind.is_coded else _INT8_VALUES
+        table = np.full(256, np.nan, np.float32)  # the loop does not check its indices
+        table[: values.size] = values
+        return table
+
+
+def count_blocks(shape: Shape, block: Shape) -> Shape:
+    return tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
+
+
+def along_rows(shape: Shape, group: int) -> Shape:
+    """The block of `group` values in one row."""
+    return (*[1] * (len(shape) - 1), group)
+
+
+def expect_shape(array: LazyArray, shape: Shape, what: str) -> None:
+    if array.shape != shape:
+        raise FormatError(f"shape {shape_text(shape)} is needed for {what}, but {shape_text(array.shape)} is stored")
+
+
+def read_as(array: LazyArray, dtype: str) -> LazyArray:
+    """Bytes as the codes of a one-byte float type."""
+    return MappedArray(np.asarray, dtypes.TABLE[dtype], array)
+
+
+def as_scale(array: LazyArray) -> LazyArray:
+    """A scale stored as a byte is an exponent, meaning 2 ** (byte - 127)."""
+    return read_as(array, "float8_e8m0fnu") if array.dtype is UINT8 else array
+
+
+def rescaled(scale: LazyArray, operation: np.ufunc, factor: LazyArray) -> LazyArray:
+    """Scales multiplied or divided by a factor: one for the whole tensor, or one for each index of its first axes."""
+    sides = () if factor.size == 1 else factor.shape
+    expect_shape(factor, scale.shape[: len(sides)] if sides else factor.shape, "the global scale")
+    spread = _Repeated(layout.reshape(factor, (*sides, *[1] * (len(scale.shape) - len(sides)))), scale.shape)
+    return MappedArray(partial(_in_float32, operation, scale.dtype, factor.dtype), FLOAT32, scale, spread)
+
+
+def _in_float32(operation: np.ufunc, left: DType, right: DType, a: Array, b: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return operation(left.values(a).astype(np.float32), right.values(b).astype(np.float32))
+
+
+class _Repeated(LazyArray):
+    """An array whose axes of size 1 stand for any index. Its blocks keep those axes short, for NumPy to broadcast."""
+
+    def __init__(self, base: LazyArray, shape: Shape) -> None:
+        self.parts, self.shape, self.dtype = (base,), shape, base.dtype
+
+    def read(self, box: Box) -> Array:
+        base = self.parts[0]
+        return base.read(tuple(slice(0, 1) if size == 1 else side for side, size in zip(box, base.shape, strict=True)))

@@ -1,0 +1,95 @@
+"""What a model's configuration says about its quantisation."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from workbench.core.errors import FormatError
+from workbench.core.folders import Folder
+from workbench.core.text import shape_text
+from workbench.core.tiles import Shape
+
+Options = Mapping[str, Any]
+NEEDS_CONFIG = "open the model's folder, with its config.json"
+
+_KEYS = ("quantization", "quantization_config", "compression_config")  # MLX's, transformers', and an older one
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # from before config.json held them
+
+
+def options_in(config: object) -> Options:
+    found = (config.get(key) for key in _KEYS) if isinstance(config, Mapping) else ()
+    return next((options for options in found if options and isinstance(options, Mapping)), {})
+
+
+def method_of(options: Options) -> str:
+    """MLX's settings alone name no method."""
+    named = options.get("quant_method")
+    return str(getattr(named, "value", named) or "").lower()  # a live model's config holds an enum
+
+
+def without_quantisation(config: Options) -> dict[str, Any]:
+    inner = {key: without_quantisation(part) for key, part in config.items() if options_in(part)}
+    return {key: inner.get(key, value) for key, value in config.items() if key not in _KEYS}
+
+
+class Settings:
+    def __init__(self, config: Options, folder: Folder | None) -> None:
+        self._folder, self.model_type = folder, config.get("model_type")
+        self._parts = {key: found for key, part in config.items() if key not in _KEYS and (found := options_in(part))}
+        self._whole = options_in(config) or self._parts.get("text_config", {})
+
+    def __iter__(self) -> Iterator[Options]:
+        return filter(None, [self._whole, *self._parts.values()])
+
+    def of(self, name: str) -> Options:
+        """The settings for a tensor. Each component of a pipeline has its own."""
+        return self._parts.get(name.partition(".")[0], self._whole)
+
+    @cached_property
+    def from_side_file(self) -> Options:
+        for name, method in _SIDE_FILES.items() if self._folder else ():
+            if self._folder and (options := self._folder.read_json(name)):
+                return {"quant_method": method, **options}
+        return {}
+
+
+def weight_options(options: Options) -> list[Options]:
+    """The settings of each of compressed-tensors' groups of modules."""
+    groups = options.get("config_groups")
+    found = [group for group in groups.values() if isinstance(group, Mapping)] if isinstance(groups, Mapping) else []
+    return [group["weights"] for group in found if isinstance(group.get("weights"), Mapping)]
+
+
+def _stated_blocks(options: Options) -> Iterator[Shape]:
+    for stated in (options, *weight_options(options)):
+        group = stated.get("group_size", stated.get("q_group_size"))
+        for block in (stated.get("weight_block_size"), stated.get("block_structure"), (1, group)):
+            if isinstance(block, list | tuple) and all(type(side) is int and side > 0 for side in block):
+                yield tuple(block)
+
+
+def block_of(shape: Shape, grid: Shape, options: Options) -> Shape:
+    """The block of a weight that each scale in `grid` serves.
+
+    Five scales for 576 rows may serve 116 to 143 rows each. So the size comes from the settings, unless the scales
+    divide the weight exactly, into blocks of a power of two.
+    """
+    if len(grid) != len(shape) or 0 in grid:
+        raise FormatError(f"scales of shape {shape_text(grid)} do not fit a weight of shape {shape_text(shape)}")
+    fitting = set()
+    for stated in _stated_blocks(options):
+        block = (*[1] * len(shape), *stated)[len(stated) :]
+        if all(-(-size // side) == count for size, side, count in zip(shape, block, grid, strict=True)):
+            fitting.add(tuple(map(min, block, shape)))
+    if len(fitting) == 1:
+        return fitting.pop()
+    exact = [divmod(size, count) for size, count in zip(shape, grid, strict=True)]
+    if not fitting and all(
+        side and not rest and (count == 1 or side.bit_count() == 1)
+        for (side, rest), count in zip(exact, grid, strict=True)
+    ):
+        return tuple(side for side, _ in exact)
+    raise FormatError(
+        f"scales of shape {shape_text(grid)} do not settle the blocks of a weight of shape {shape_text(shape)}, "
+        + ("and neither does the config" if options else f"so {NEEDS_CONFIG}")
+    )
