@@ -60,7 +60,7 @@ class LocalFolder(Folder):
     def entries(self) -> list[str]:
         try:
             with os.scandir(self.path) as found:
-                return sorted(entry.name + "/" * entry.is_dir() for entry in found)
+                return sorted(entry.name + "/" * entry.is_dir() for entry in found if not _is_leftover(entry))
         except OSError as error:
             raise AccessError(f"Cannot list {self.name}: {error.strerror}.") from error
 
@@ -71,6 +71,11 @@ class LocalFolder(Folder):
 
     def _subfolder(self, name: str) -> "LocalFolder":
         return LocalFolder(self.path / name)
+
+
+def _is_leftover(entry: os.DirEntry[str]) -> bool:
+    """A save that was killed can leave a dangling link into its staging folder, which stands for no file."""
+    return entry.is_symlink() and not os.path.exists(entry) and ".workbench-" in os.readlink(entry)
 
 
 def read_side_file(source: ByteSource) -> bytes:

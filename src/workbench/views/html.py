@@ -42,7 +42,8 @@ def stylesheet() -> str:
 def page(title: object, subtitle: object, *body: Html | None) -> Html:
     """A whole display."""
     heading = tag("div", tag("b", title, cls="wb-title"), " ", tag("span", subtitle, cls="wb-quiet"), cls="wb-head")
-    return tag("div", tag("style", Html(stylesheet())), heading, *body, cls="wb")
+    # Without the last two classes, a name such as $x$ would be typeset as maths.
+    return tag("div", tag("style", Html(stylesheet())), heading, *body, cls="wb tex2jax_ignore mathjax_ignore")
 
 
 def facts(items: Mapping[str, object]) -> Html:
