@@ -1,0 +1,83 @@
+"""Static displays of embeddings, and DataFrames that keep token text as text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.plotting import PlotAccessor
+
+from workbench.core.checkpoint import Finding
+from workbench.core.dtypes import Array
+from workbench.core.errors import WorkbenchError
+from workbench.core.text import number
+from workbench.views import html
+from workbench.views.html import Html, tag
+
+_PREVIEW_VALUES = 6
+
+
+class TokenFrame(pd.DataFrame):
+    """A DataFrame whose display keeps MathJax away from tokens such as `$x$`, and shows `attrs["notes"]`."""
+
+    @property
+    def _constructor(self) -> Any:
+        return type(self)
+
+    def _repr_html_(self) -> str | None:
+        options = {"display.html.use_mathjax": False, "display.max_colwidth": 400 if "message" in self else 80}
+        with pd.option_context(*(part for pair in options.items() for part in pair)):
+            table = super()._repr_html_()  # type: ignore[misc]
+        notes = [html.banner(*note) for note in self.attrs.get("notes", ())]
+        if table is None or not notes:
+            return table
+        return table + tag("div", tag("style", Html(html.stylesheet())), *notes, cls="wb tex2jax_ignore mathjax_ignore")
+
+
+class _OwnPlot(PlotAccessor):
+    """pandas' `.plot`, except that a call with no arguments draws the table's own picture."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if arguments or options:
+            return super().__call__(*arguments, **options)
+        from workbench.views import embedding_plots
+
+        frame = self._parent  # type: ignore[attr-defined]
+        return (embedding_plots.scatter if isinstance(frame, Projection) else embedding_plots.matrix)(frame)
+
+
+class Projection(TokenFrame):
+    """Tokens with their principal components. `.plot()` draws them with labels."""
+
+    plot = property(_OwnPlot)  # type: ignore[assignment]
+
+
+class Similarities(TokenFrame):
+    """Tokens against tokens. `.plot()` draws the matrix."""
+
+    plot = property(_OwnPlot)  # type: ignore[assignment]
+
+
+def _preview(embeddings: Any, ids: Array) -> Html:
+    try:
+        rows = embeddings[ids].astype(np.float64)
+    except WorkbenchError as error:
+        return html.banner("error", error)
+    columns: dict[str, Any] = {"id": ids}
+    if embeddings.tokenizer:
+        columns["token"] = list(map(embeddings.token, ids))
+    columns["norm"] = np.hypot.reduce(rows, axis=1, initial=0)
+    more = " …" * (rows.shape[1] > _PREVIEW_VALUES)
+    columns["values"] = [", ".join(map(number, row[:_PREVIEW_VALUES])) + more for row in rows]
+    return html.table(
+        pd.DataFrame(columns), formats={"token": lambda text: tag("span", html.safe(text, 60), cls="wb-mono")}
+    )
+
+
+def embeddings_html(
+    name: str, store: str, facts: Mapping[str, str], findings: Sequence[Finding], embeddings: Any, ids: Array
+) -> Html:
+    """The overview of an `Embeddings`, which reads only the rows `ids`."""
+    banners = (html.banner(finding.severity, finding.message) for finding in findings)
+    hint = tag("div", "Next: .neighbors(token), .search(text), .table, .project(tokens), .explore()", cls="wb-quiet")
+    return html.page(name, store, html.facts(facts), _preview(embeddings, ids), *banners, hint)
