@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -100,7 +100,7 @@ def _first_block(architecture: str) -> dict[str, str]:
         raise ArgumentError(f"GGUF has no architecture called {architecture!r}. It has, for example, {close}.")
 
     class Unshared(gguf.TensorNameMap):  # the constructor writes one architecture's exceptions into this table
-        block_mappings_cfg = dict(gguf.TensorNameMap.block_mappings_cfg)
+        block_mappings_cfg: ClassVar = dict(gguf.TensorNameMap.block_mappings_cfg)
 
     return {name: target for name, (_, target) in Unshared(known[architecture], 1).mapping.items()}
 

@@ -1,0 +1,85 @@
+"""What the words in tensor names say: which mean the same, which rule each other out, and which only wrap."""
+
+import re
+from functools import lru_cache
+
+# Segments that a wrapper adds and that hold no meaning of their own, each with what adds it.
+WRAPPERS = {
+    "module": "DataParallel, DistributedDataParallel or DeepSpeed",
+    "_orig_mod": "torch.compile",
+    "_fsdp_wrapped_module": "FSDP",
+    "_fpw_module": "FSDP",
+    "_checkpoint_wrapped_module": "activation checkpointing",
+    "_forward_module": "Lightning",
+    "base_layer": "PEFT",
+    "original_module": "PEFT",
+}
+ADAPTER = re.compile(r"(?<![^./])(lora_\w+|lora[AB]|lora|modules_to_save|ia3_l)(?![^./])")
+SIDE_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged|shadow|optim(izer)?s?)(?![a-z])", re.I)
+
+_SAME_LEAF = {
+    **dict.fromkeys(("kernel", "embedding", "scale", "gamma"), "weight"),
+    "beta": "bias",
+    **dict.fromkeys(("mean", "moving_mean"), "running_mean"),
+    **dict.fromkeys(("var", "moving_variance"), "running_var"),
+}
+# A last segment that says what kind of tensor this is, and not which one.
+_LEAF = re.compile(r"weight|bias|scale|zero|absmax|running_|exp_avg|num_batches|quant_|g_idx|inv_freq|position_ids")
+
+# Two modules that differ within one of these families are never the same module.
+_ROLES = (
+    {
+        "q": "q query wq",
+        "k": "k key wk",
+        "v": "v value wv",
+        "o": "o out output wo",
+        "fused": "qkv wqkv kv",
+    },
+    {"gate": "gate", "up": "up", "down": "down"},
+    {"encoder": "encoder enc", "decoder": "decoder dec"},
+    {"text": "text txt language", "vision": "vision visual image img", "audio": "audio"},
+    {"self": "self", "cross": "cross crossattention"},
+    {"pre": "pre input", "post": "post"},
+    {"generator": "generator", "discriminator": "discriminator"},
+    {"actor": "actor policy", "critic": "critic"},
+)
+_ALIKE = (
+    "head classifier fc output score logits",
+    "embed embedding embeddings emb embd wte",
+    "norm ln layernorm rmsnorm",
+    "attn attention att",
+    "mlp ffn ff feedforward feed",
+)
+_EMPTY_WORDS = frozenset({"proj", "layer", "linear", "lin", "to", "w", "c", "model"})
+# Heads for one task, which often have the shape of another task's head by chance.
+TASK_HEAD = re.compile(
+    r"(?<![^./])(cls|pooler|seq_relationship|sop_classifier|vocab_\w+|qa_outputs|pre_classifier|v_head|value_head"
+    r"|multiple_choice_head|discriminator_predictions|generator_predictions|lm_head[./]\w+(?=[./]))(?![^./])"
+)
+
+
+@lru_cache(maxsize=4096)
+def plain_leaf(segment: str) -> str | None:
+    """The usual spelling of a last segment such as "kernel", or None where that segment is a name of its own."""
+    return _SAME_LEAF.get(segment) or (segment if _LEAF.search(segment) else None)
+
+
+@lru_cache(maxsize=4096)
+def words(text: str) -> frozenset[str]:
+    return frozenset(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", text))
+
+
+def _roles(text: str, family: dict[str, str]) -> set[str]:
+    return {role for role, spellings in family.items() if not words(text).isdisjoint(spellings.split())}
+
+
+@lru_cache(maxsize=4096)
+def kinship(a: str, b: str) -> int:
+    """-1 where two module names rule each other out, 2 for one role, 1 for a word or meaning in common, else 0."""
+    roles = [(_roles(a, family), _roles(b, family)) for family in _ROLES]
+    if any(ours and theirs and ours != theirs for ours, theirs in roles):
+        return -1
+    if any(ours and theirs for ours, theirs in roles):
+        return 2
+    alike = any(all(not words(text).isdisjoint(group.split()) for text in (a, b)) for group in _ALIKE)
+    return int(alike or any(not word.isdecimal() for word in words(a) & words(b) - _EMPTY_WORDS))
