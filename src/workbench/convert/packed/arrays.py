@@ -80,15 +80,15 @@ class Scaled(LazyArray):
         self.codes, self.block, self.table, self.groups, self.shape = codes, block, table, groups, codes.shape
         self.terms = zero, scale, bias
         self.parts = tuple(part for part in (codes, *self.terms, table, groups) if isinstance(part, LazyArray))
-        grid = count_blocks(self.shape, block)
+        if len(self.shape) != len(block) or codes.dtype.bits != 8:
+            raise FormatError(f"{codes.dtype} of shape {shape_text(self.shape)} is not an array of codes")
+        grid = tuple(-(-size // side) for size, side in zip(self.shape, block, strict=True))
         if groups is not None:
             grid = (*grid[:-1], *scale.shape[-1:])
             expect_shape(groups, self.shape[-1:], "the group index")
         for term, what in zip(self.terms, ("the zero points", "the scales", "the biases"), strict=True):
             if isinstance(term, LazyArray):
                 expect_shape(term, grid, what)
-        if not self.shape or codes.dtype.bits not in (4, 8):
-            raise FormatError(f"{codes.dtype} of shape {shape_text(self.shape)} is not an array of codes")
 
     def tile(self, values: int) -> Shape:
         return self.codes.tile(values)
@@ -142,10 +142,6 @@ class Scaled(LazyArray):
         table = np.full(256, np.nan, np.float32)  # the loop does not check its indices
         table[: values.size] = values
         return table
-
-
-def count_blocks(shape: Shape, block: Shape) -> Shape:
-    return tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
 
 
 def along_rows(shape: Shape, group: int) -> Shape:

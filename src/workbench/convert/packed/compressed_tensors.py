@@ -45,12 +45,11 @@ def _describe(module: Module) -> tuple[str, Shape]:
 
 def _build(module: Module, shape: Shape) -> LazyArray:
     """Each field holds its value plus half its range. So do packed zero points, and then the two offsets cancel."""
-    bits, zero = _measure(module)[0], module.get("weight_zero_point")
+    bits, stated = _measure(module)[0], weight_options(module.options)
+    asymmetric = stated and not any(options.get("symmetric", True) for options in stated)
+    zero = module["weight_zero_point"] if asymmetric else module.get("weight_zero_point")
     codes = BitFields(module.codes, bits, shape[-1])
     if zero is None:
-        stated = weight_options(module.options)
-        if stated and not any(options.get("symmetric", True) for options in stated):
-            module["weight_zero_point"]
         return fp8.scaled(module, codes, 2.0 ** (bits - 1))
     if zero.dtype.name == "int32" and len(zero.shape) == len(shape):  # packed down the columns
         swap = (*range(len(shape) - 2), -1, -2)

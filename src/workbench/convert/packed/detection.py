@@ -109,7 +109,7 @@ class _Search:
         for group in found:
             spent[group.rows] = False
             params += sum(prod(shape) * count for shape, count in Counter(group.shapes).items())
-        scheme = printable(" + ".join(scheme for scheme, _ in self.schemes.most_common(4)), 200)
+        scheme = printable(" + ".join(sorted(scheme for scheme, _ in self.schemes.most_common(4))), 200)
         problem = next(iter(self.problems), "")
         return Packing(scheme, None if problem else params, problem, found, spent, self.settings)
 

@@ -59,9 +59,8 @@ def _build(module: Module, shape: Shape) -> LazyArray:
         codes = BitFields(transpose(module.codes), bits)
     if variant == "gptq":
         zero = MappedArray(partial(_plus_one, bits), UINT8, zero)
-    groups = module.get("g_idx")
-    if groups is None and options.get("desc_act") and scale.shape[1] > 1:
-        module["g_idx"]  # with act-order, the groups are recorded nowhere else
+    shuffled = options.get("desc_act") and scale.shape[1] > 1
+    groups = module["g_idx"] if shuffled else module.get("g_idx")
     block = block_of(shape, scale.shape, options) if groups is None else (1, 1)
     return Scaled(codes, scale, block, zero=transpose(zero), groups=groups)
 

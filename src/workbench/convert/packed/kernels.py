@@ -1,4 +1,4 @@
-"""The two loops behind every packed scheme. They are plain Python, compiled once a block is large enough to repay it."""
+"""The two loops behind every packed scheme: plain Python, compiled once a block is large enough to repay it."""
 
 from collections.abc import Callable
 from typing import Any
