@@ -1,0 +1,250 @@
+"""Where a runtime folder's files are. Nothing here reads more than a config and `.npy` headers."""
+
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from workbench.axera import settings
+from workbench.core import dtypes
+from workbench.core.errors import ArgumentError, FormatError, NotFoundError
+from workbench.core.folders import Folder, LocalFolder, read_json
+from workbench.core.stored import StoredArray
+from workbench.core.text import plural, shape_text, some
+from workbench.formats import npy
+from workbench.formats.base import File
+from workbench.formats.files import read_file
+from workbench.formats.opening import locate
+
+KNOWN_SUBFOLDERS = ("gemma_4_e2b_it_ax650n_axmodel", "gemma_4_e2b_it_ax650n_w4a16_axmodel", "gemma-4-E2B-it_axmodel")
+LAYER_FILE = re.compile(r"(?P<prefix>.*)_p(?P<chunk>\d+)_l(?P<layer>\d+)_together\.axmodel")
+POST_SUFFIX = "_post.axmodel"
+EMBEDDINGS_NPY = "model.embed_tokens.weight.npy"
+EMBEDDINGS_BIN = "model.embed_tokens.weight.bfloat16.bin"
+# Gemma 4's side files: the config key that may name each, and its usual name.
+SIDE_FILES = {
+    "table": ("filename_tokens_embed_per_layer", "embed_tokens_per_layer.weight.npy"),
+    "projection": ("filename_per_layer_model_projection", "per_layer_model_projection.weight.npy"),
+    "norm": ("filename_per_layer_projection_norm", "per_layer_projection_norm.weight.npy"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A runtime folder. Making one needs no file to be there; asking for an absent one is a `NotFoundError`."""
+
+    root: Folder  # what was named
+    folder: Folder  # the one with the compiled models: `root`, or a subfolder
+    config: dict[str, Any]  # flat, and empty where there is none
+    config_given: bool = False
+
+    @classmethod
+    def find(cls, source: str | os.PathLike[str] | Folder, config: Any = None) -> "Layout":
+        """`config` is a path, a mapping or an object, and takes the place of the folder's `config.json`."""
+        root, *others = [source] if isinstance(source, Folder) else locate(source)
+        if others or not isinstance(root, Folder):
+            raise ArgumentError(f"{source} is not one folder. Name the folder that holds the .axmodel files.")
+        folder = _model_folder(root)
+        if config is not None:
+            return cls(root, folder, settings.flat_config(config), config_given=True)
+        # The vendor's repositories often hold an empty config.json, only there for the Hub to count downloads.
+        sources = [found for place in (folder, root) if (found := place.find("config.json")) and found.size]
+        return cls(root, folder, settings.flat_config(read_json(sources[0])) if sources else {})
+
+    @property
+    def places(self) -> list[Folder]:
+        """Where a file is looked for, in order."""
+        return [self.folder] if self.folder is self.root else [self.folder, self.root]
+
+    def first(self, names: Sequence[Any], what: str, advice: str) -> File:
+        """The first of the names that exists, leaving out empty ones; the error lists every place checked."""
+        checked = []
+        for name in map(str, filter(None, names)):
+            # A downloaded config cannot point outside its folder. The caller's own may.
+            if self.config_given and os.path.isabs(name) and not self.root.remote:
+                candidates: list[tuple[Folder, str]] = [(LocalFolder(os.path.dirname(name)), os.path.basename(name))]
+            else:
+                candidates = [(place, name) for place in self.places]
+            for place, inside in candidates:
+                if source := place.find(inside):
+                    return File(source, inside, place)
+                checked.append(posixpath.join(place.name, inside))
+        raise NotFoundError(f"{what} was not found. Checked: {', '.join(dict.fromkeys(checked))}. {advice}")
+
+    @cached_property
+    def builds(self) -> Counter[str]:
+        """Each pattern of layer file names in the folder, such as "qwen3_p128_l%d_together.axmodel", and its count."""
+        matches = filter(None, map(LAYER_FILE.fullmatch, self.folder.entries()))
+        return Counter(f"{match['prefix']}_p{match['chunk']}_l%d_together.axmodel" for match in matches)
+
+    @cached_property
+    def template(self) -> str | None:
+        """The name of a layer file, with `%d` for its number: the config's, or else that of the only build."""
+        stated = str(self.config.get("template_filename_axmodel") or "")
+        if "%d" in stated:
+            for template in (posixpath.basename(stated), stated):
+                if template in self.builds or self.folder.find(_numbered(template, 0)):
+                    return template
+        if len(self.builds) > 1:
+            raise ArgumentError(
+                f"{self.folder.name} holds several builds: {some(self.builds)}. Move all but one away, "
+                "or name one as template_filename_axmodel in the config."
+            )
+        return next(iter(self.builds), stated if "%d" in stated else None)
+
+    @cached_property
+    def layer_names(self) -> dict[int, str]:
+        """The layer files that are there, by number, in order."""
+        if self.template is None:
+            return {}
+        parent, name = posixpath.split(self.template)
+        pattern = re.compile(re.escape(name).replace("%d", r"(0|[1-9]\d{0,3})", 1))
+        entries = (self.folder.subfolder(parent) if parent else self.folder).entries() if self._has(parent) else []
+        numbers = sorted(int(match[1]) for match in map(pattern.fullmatch, entries) if match)
+        return {number: _numbered(self.template, number) for number in numbers}
+
+    def _has(self, subfolder: str) -> bool:
+        return not subfolder or f"{self.folder.inside(subfolder).split('/')[0]}/" in self.folder.entries()
+
+    @property
+    def layer_count(self) -> int:
+        """The config's number of layers, or else one more than the highest that is there."""
+        return settings.layer_count(self.config) or max(self.layer_names, default=-1) + 1
+
+    @property
+    def missing_layers(self) -> list[int]:
+        return [layer for layer in range(self.layer_count) if layer not in self.layer_names]
+
+    def layers(self) -> list[File]:
+        """Every layer's file, in order."""
+        if not self.layer_names:
+            places = [self.root.name, *(posixpath.join(self.root.name, name) for name in _subfolder_names(self.root))]
+            raise NotFoundError(
+                f"No folder holds both *_p*_l0_together.axmodel and *{POST_SUFFIX}, or more than one does. "
+                f"Checked: {some(places, 40)}. Compile the model with Pulsar2, or name the one folder that holds it."
+            )
+        if missing := [_numbered(str(self.template), layer) for layer in self.missing_layers]:
+            raise NotFoundError(
+                f"{self.folder.name} lacks {len(missing)} of {plural(self.layer_count, 'layer')}: {some(missing)}. "
+                "Copy or compile them again."
+            )
+        return [File.inside(self.folder, self.layer_names[layer]) for layer in range(self.layer_count)]
+
+    def post(self) -> File:
+        """The model that turns the last hidden row into logits."""
+        match = LAYER_FILE.fullmatch(_numbered(self.template or "", 0))
+        present = [name for name in self.folder.entries() if name.endswith(POST_SUFFIX)]
+        names = [self.config.get("filename_post_axmodel"), match and match["prefix"] + POST_SUFFIX]
+        names += present if len(present) == 1 else [f"*{POST_SUFFIX}"] * (not any(names))
+        return self.first(names, "The post model", "Pulsar2 writes it beside the layers.")
+
+    def embeddings_file(self) -> File:
+        names = [EMBEDDINGS_NPY, self.config.get("filename_tokens_embed"), EMBEDDINGS_BIN]
+        return self.first(names, "The embedding file", "wb.axera.prepare(store, folder) writes it.")
+
+    def embeddings(self) -> StoredArray:
+        """The token table, as (vocabulary, hidden size). Its `.source` is the file."""
+        hidden = settings.positive(self.config, *settings.HIDDEN_KEYS)
+        rows = settings.positive(self.config, *settings.VOCABULARY_KEYS)
+        return _array(self.embeddings_file(), (rows, hidden), " or ".join(settings.HIDDEN_KEYS))
+
+    @property
+    def per_layer_size(self) -> int:
+        """The width of Gemma 4's extra input to each layer, or 0 where the config states none."""
+        return settings.positive(self.config, "hidden_size_per_layer_input") or 0
+
+    def side_file(self, role: str) -> StoredArray:
+        """One of Gemma 4's `SIDE_FILES`, with its shape checked against the config as far as that goes."""
+        key, usual = SIDE_FILES[role]
+        advice = "wb.axera.prepare(store, folder) writes it."
+        file = self.first([self.config.get(key), usual], f"Gemma 4's per-layer {role}", advice)
+        width = self.per_layer_size * (settings.layer_count(self.config) or 0) or None
+        shapes = {
+            "table": (settings.positive(self.config, "vocab_size_per_layer_input", *settings.VOCABULARY_KEYS), width),
+            "projection": (width, settings.positive(self.config, *settings.HIDDEN_KEYS)),
+            "norm": (self.per_layer_size or None,),
+        }
+        return _array(file, shapes[role], "hidden_size_per_layer_input, the number of layers and the hidden size")
+
+    def tokenizer_folder(self) -> Folder | None:
+        """The folder with Hugging Face's `tokenizer.json`: one of `places`, or else the only such subfolder."""
+        for place in self.places:
+            if place.find("tokenizer.json"):
+                return place
+        inside = [self.root.subfolder(name) for name in self.root.entries() if name.endswith("/")]
+        holding = [place for place in inside if place.find("tokenizer.json")]
+        return holding[0] if len(holding) == 1 else None
+
+
+def _numbered(template: str, layer: int) -> str:
+    return template.replace("%d", str(layer), 1)
+
+
+def _subfolder_names(root: Folder) -> list[str]:
+    present = [name[:-1] for name in root.entries() if name.endswith("/") and not name.startswith(".")]
+    return list(dict.fromkeys([*KNOWN_SUBFOLDERS, *present]))
+
+
+def _holds_models(folder: Folder) -> bool:
+    try:
+        names = folder.entries()
+    except OSError:
+        return False
+    has_first = any(match and match["layer"] == "0" for match in map(LAYER_FILE.fullmatch, names))
+    return has_first and any(name.endswith(POST_SUFFIX) for name in names)
+
+
+def _model_folder(root: Folder) -> Folder:
+    if _holds_models(root):
+        return root
+    present = [name for name in _subfolder_names(root) if f"{name}/" in root.entries()]
+    holding = [name for name in present if _holds_models(root.subfolder(name))]
+    return root.subfolder(holding[0]) if holding and (holding[0] in KNOWN_SUBFOLDERS or len(holding) == 1) else root
+
+
+def _array(file: File, expected: tuple[int | None, ...], keys: str) -> StoredArray:
+    """A `.npy` or headerless file. `expected` has None where the config is silent; `keys` give its last size."""
+    where, size = file.source.name, file.source.size
+    if npy.recognise(file) or file.name.endswith(".npy"):
+        array = _npy(file)
+        sides = zip(array.shape, expected, strict=False)
+        if len(array.shape) != len(expected) or any(wanted not in (None, found) for found, wanted in sides):
+            wanted = ", ".join("any" if side is None else str(side) for side in expected)
+            raise FormatError(
+                f"{where} has shape {shape_text(array.shape)}, but the config calls for ({wanted}). "
+                "Check that both come from the same model."
+            )
+        return array
+    *rows, width = expected
+    if width is None:
+        raise ArgumentError(f"{where} has no header, so the config must give {keys}. Pass config=.")
+    count, spare = divmod(size, 2 * width)
+    if spare or not count:
+        raise FormatError(
+            f"{where} has {size:,} bytes, which is no whole number of rows of {width:,} bfloat16 values "
+            f"({2 * width:,} bytes): {count:,} rows and {spare:,} bytes over. Check {keys}, and that the file is whole."
+        )
+    shape = (*(side or count for side in rows), width)
+    if 2 * prod(shape) != size:
+        raise FormatError(
+            f"{where} has {size:,} bytes, which is {count:,} rows of {width:,} bfloat16 values, but the config calls "
+            f"for shape {shape_text(shape)}, or {2 * prod(shape):,} bytes. Check that both come from the same model."
+        )
+    return StoredArray(file.source, 0, shape, dtypes.BFLOAT16)
+
+
+def _npy(file: File) -> StoredArray:
+    checkpoint = read_file(file)
+    if errors := [finding.message for finding in checkpoint.findings if finding.severity == "error"]:
+        raise FormatError(f"{file.source.name}: {errors[0]}")
+    array = checkpoint.listing.array(0) if len(checkpoint.listing) == 1 else None
+    if not isinstance(array, StoredArray) or not (array.dtype.kind == "float" or array.dtype.name == "uint16"):
+        raise FormatError(f"{file.source.name} should hold one array of floats. Write it again with wb.axera.prepare.")
+    if array.dtype.name == "uint16":  # how bfloat16 bits are saved, since NumPy has no name for the type
+        return StoredArray(array.source, array.offset, array.shape, dtypes.BFLOAT16, array.strides, array.big_endian)
+    return array

@@ -1,0 +1,116 @@
+"""A model's configuration as one flat mapping, and what the generation loop needs from it.
+
+The runtime's `config.json` and Hugging Face's have different names for some things; both are understood.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from workbench.core.errors import ArgumentError, FormatError
+from workbench.core.folders import read_json
+from workbench.core.sources import FileSource
+from workbench.core.text import some
+
+Config = Mapping[str, Any]
+
+HIDDEN_KEYS = ("tokens_embed_size", "hidden_size")
+VOCABULARY_KEYS = ("tokens_embed_num", "vocab_size")
+LAYER_KEYS = ("axmodel_num", "num_hidden_layers")
+FULL, SLIDING = "full_attention", "sliding_attention"
+_MOST_LAYERS = 10_000
+_DEFAULT_WINDOWS = {"gemma3": 4096, "gemma4": 512}
+
+
+def flat_config(config: Any) -> dict[str, Any]:
+    """A path, a mapping or an object as a dict, with the keys of its `text_config` brought to the top."""
+    if isinstance(config, str | os.PathLike):
+        path = Path(config).expanduser()
+        config = read_json(FileSource(path / "config.json" if path.is_dir() else path))
+    outer = _as_dict(config)
+    inner = _as_dict(outer.pop("text_config", None) or {})
+    flat = outer | {key: value for key, value in inner.items() if value is not None}
+    if outer.get("eos_token_id") is not None:  # only the outer one lists the end of a turn
+        flat["eos_token_id"] = outer["eos_token_id"]
+    return flat
+
+
+def _as_dict(config: Any) -> dict[str, Any]:
+    if isinstance(config, Mapping):
+        return dict(config)
+    if hasattr(config, "to_dict"):
+        return dict(config.to_dict())
+    if isinstance(config, str | bytes | int | float | list):
+        raise ArgumentError(f"A config is a path, a mapping or an object with attributes, not {config!r:.60}.")
+    values = {name: getattr(config, name, None) for name in dir(config) if not name.startswith("_")}
+    return {name: value for name, value in values.items() if not callable(value)}
+
+
+def positive(config: Config, *keys: str) -> int | None:
+    """The first of the keys that holds a positive whole number. Absent, null and the rest count as not given."""
+    for key in keys:
+        value = config.get(key)
+        try:
+            number = float(value or 0)
+        except (TypeError, ValueError):
+            number = float("nan")
+        if not number.is_integer():
+            raise FormatError(f"The config's {key} should be a whole number, but is {value!r:.60}.")
+        if number > 0:
+            return int(number)
+    return None
+
+
+def layer_count(config: Config) -> int | None:
+    count = positive(config, *LAYER_KEYS)
+    if count and count > _MOST_LAYERS:
+        raise FormatError(f"The config states {count:,} layers, and the limit is {_MOST_LAYERS:,}. Mend it.")
+    return count
+
+
+def family(config: Config) -> str:
+    """The model type without its `_text`: "llama", "qwen3", "gemma4"; empty where the config has none."""
+    return str(config.get("model_type") or "").removesuffix("_text")
+
+
+def sliding_window(config: Config) -> int:
+    return positive(config, "sliding_window") or _DEFAULT_WINDOWS.get(family(config), 0)
+
+
+def layer_types(config: Config, count: int) -> list[str]:
+    """Each layer's kind of attention, with the defaults that transformers gives a config that lists none."""
+    kinds = list(config.get("layer_types") or ())
+    if not kinds and positive(config, "full_attention_interval"):
+        kinds = ["linear_attention"]
+    elif not kinds and family(config) in _DEFAULT_WINDOWS:
+        period = positive(config, "sliding_window_pattern", "_sliding_window_pattern") or 6
+        kinds = [SLIDING if (layer + 1) % period else FULL for layer in range(count)]
+    elif not kinds:
+        first = config.get("max_window_layers", 28) if config.get("use_sliding_window") else count
+        kinds = [SLIDING if layer >= first else FULL for layer in range(count)]
+    if others := sorted(set(map(str, kinds)) - {FULL, SLIDING}):
+        raise ArgumentError(f"This model has {some(others)} layers. Only {FULL} and {SLIDING} can be run.")
+    if len(kinds) != count:
+        raise FormatError(f"The config's layer_types has {len(kinds)} entries, but the model has {count} layers.")
+    if family(config) == "gemma4":
+        kinds[-1] = FULL
+    return kinds
+
+
+def windows(config: Config, count: int) -> list[int]:
+    """How many positions each layer sees, its own included; 0 for all of them."""
+    kinds, window = layer_types(config, count), sliding_window(config)
+    if SLIDING in kinds and not window:
+        raise FormatError(f"The config has {SLIDING} layers but no sliding_window. Copy it from the model's config.")
+    return [window if kind == SLIDING else 0 for kind in kinds]
+
+
+def cache_owners(config: Config, count: int) -> list[int]:
+    """The layer whose keys and values each layer reads: itself, or the last unshared layer of its kind."""
+    kinds = layer_types(config, count)
+    unshared = max(count - (positive(config, "num_kv_shared_layers") or 0), 0)
+    last = {kind: layer for layer, kind in enumerate(kinds[:unshared])}
+    if orphans := set(kinds) - set(last):
+        raise FormatError(f"The config's num_kv_shared_layers leaves no {some(sorted(orphans))} layer to share from.")
+    return [layer if layer < unshared else last[kind] for layer, kind in enumerate(kinds)]
