@@ -83,7 +83,9 @@ def read(file: File) -> Checkpoint:
     facts: dict[str, Any] = {"container": f"V{directory.version}", "dialect": dialect}
     if config:
         facts |= {"model": config.name} | ({} if dialect == "legacy" else {"wrapping": config.wrapping})
-    if scales := {name: matrix.scale for name, matrix in zip(listing.names, matrices, strict=True) if matrix.scale != 1}:
+    if scales := {
+        name: matrix.scale for name, matrix in zip(listing.names, matrices, strict=True) if matrix.scale != 1
+    }:
         facts["scales"] = scales
     return Checkpoint(
         listing,

@@ -1,0 +1,156 @@
+"""`wb.gemma.config` and `wb.gemma.models`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from math import prod
+from typing import Any, Self
+
+import pandas as pd
+
+from workbench.api.store import open as open_store
+from workbench.convert.gemma.sources import find_config
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.errors import ArgumentError, NotFoundError
+from workbench.core.folders import Folder, read_json
+from workbench.core.listing import Listing
+from workbench.core.text import plural, printable, short_count
+from workbench.formats.gemma.config import WRAPPINGS, Layer, ModelConfig
+from workbench.formats.gemma.hf_config import from_hf
+from workbench.formats.gemma.index import scopes
+from workbench.formats.gemma.models import MODELS, find_model, named_model, repeat
+from workbench.formats.opening import locate
+from workbench.views import html
+
+_LAYER_FIELDS = [field.name for field in dataclasses.fields(Layer)]
+_MODEL_FIELDS = [field.name for field in dataclasses.fields(ModelConfig)]
+LOADERS = {"current": "gemma.cpp since July 2025", "early": "gemma.cpp v0.1.4"}
+
+
+class Config(ModelConfig):
+    """A model as gemma.cpp describes it: sizes and flags, `layers`, `windows`, and the vision tower `vit`."""
+
+    @classmethod
+    def of(cls, plain: ModelConfig) -> Self:
+        return cls(**{name: getattr(plain, name) for name in _MODEL_FIELDS})
+
+    def replace(self, *, num_layers: int | None = None, **changes: Any) -> Self:
+        """A config with other settings. A layer's setting changes in every layer; `windows` repeats as a pattern.
+
+        >>> small = wb.gemma.config("Gemma2_2B").replace(num_layers=3, model_dim=64, heads=4, windows=(16, 8192))
+        >>> small.windows, small.layers[2].heads
+        ((16, 8192, 16), 4)
+        """
+        if unknown := changes.keys() - {*_LAYER_FIELDS, *_MODEL_FIELDS}:
+            known = ", ".join(dict.fromkeys(["num_layers", *_MODEL_FIELDS, *_LAYER_FIELDS]))
+            raise ArgumentError(f"A config has no setting {min(unknown)!r}. It has {known}.")
+        if changes.get("wrapping", self.wrapping) not in WRAPPINGS:
+            raise ArgumentError(f"wrapping is one of {', '.join(WRAPPINGS)}, not {changes['wrapping']!r:.60}.")
+
+        def changed(layer: Layer) -> Layer:
+            new = {name: value for name, value in changes.items() if name in _LAYER_FIELDS}
+            width = new.get("griffin_dim", new.get("model_dim", layer.griffin_dim))
+            return dataclasses.replace(layer, **new | {"griffin_dim": layer.griffin_dim and width})
+
+        layers = tuple(map(changed, changes.get("layers", self.layers)))
+        length = changes.get("max_seq_len", self.max_seq_len)
+        windows = changes.get("windows", [length if size == self.max_seq_len else size for size in self.windows])
+        count = len(layers) if num_layers is None else num_layers
+        if count < 1 or not layers or not windows:
+            raise ArgumentError("A config needs at least one layer and one window.")
+        own = {name: value for name, value in changes.items() if name in _MODEL_FIELDS}
+        return dataclasses.replace(self, **own | {"layers": repeat(layers, count), "windows": repeat(windows, count)})
+
+    @property
+    def params(self) -> int:
+        """How many values a file of this model holds."""
+        return sum(prod(entry.shape) for scope in scopes(self) for entry in scope.needed)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row a layer of the language model: its `kind`, its `window` and its settings."""
+        table = pd.DataFrame(map(vars, self.layers)).rename_axis("layer")
+        pairs = zip(self.layers, self.windows, strict=True)
+        reach = {True: "local" if self.use_local_attention else "global", False: "local"}
+        kinds = ["recurrent" if layer.griffin_dim else reach[size == self.max_seq_len] for layer, size in pairs]
+        return table.assign(kind=kinds, window=self.windows)[["kind", "window", *_LAYER_FIELDS]]
+
+    def __repr__(self) -> str:
+        sizes = f"{plural(len(self.layers), 'layer')}, model_dim {self.model_dim}, vocab_size {self.vocab_size}"
+        return f"<Gemma config {printable(self.name)}: {sizes}{', with a vision tower' * bool(self.vit.layers)}>"
+
+    def _repr_html_(self) -> str:
+        layer, vit, kinds = self.layers[0], self.vit, self.table.value_counts(["kind", "window"], sort=False)
+        figures = {"parameters": short_count(self.params), "layers": len(self.layers), "model_dim": self.model_dim}
+        figures |= {name: getattr(layer, name) for name in ("ff_hidden_dim", "heads", "kv_heads", "qkv_dim")}
+        blocks = (
+            f"{count} {kind}" + f" over {size:,} tokens" * (kind != "recurrent")
+            for (kind, size), count in kinds.items()  # type: ignore[misc]
+        )
+        flags = [name for name in _LAYER_FIELDS if getattr(layer, name) is True]
+        tower = (
+            f"{len(vit.layers)} layers of width {vit.model_dim}, {vit.seq_len:,} patches of a {vit.image_size} px image"
+        )
+        settings = {
+            "layers": ", ".join(blocks),
+            "vocabulary": f"{self.vocab_size:,} tokens; a reply ends at {self.eos_id} or {self.secondary_eos_id}",
+            "soft caps": f"attention {self.att_cap or 'none'}, logits {self.final_cap or 'none'}",
+            "query scale": f"1 / √{self.query_scalar}",
+            "flags": ", ".join(flags + ["use_global_timescale"] * self.use_global_timescale) or "none",
+            "vision tower": tower if vit.layers else "none",
+            "prompt wrapping": self.wrapping,
+        }
+        rows = pd.DataFrame({"setting": list(settings), "value": list(settings.values())})
+        subtitle = f"model id {self.model_id}, for {LOADERS[self.dialect]}"
+        return html.page(self.name, subtitle, html.facts(figures), html.table(rows))
+
+
+def config(model: Any) -> Config:
+    """The config of a model.
+
+    `model` is a name ("Gemma2_2B", "gemma2-2b-pt"), a Hugging Face `config.json` or its dict, or anything that
+    `wb.open` takes. A checkpoint gives its own config, or else that of the known model with its shapes.
+
+    >>> wb.gemma.config("gemma3-1b")
+    <Gemma config Gemma3_1B: 26 layers, model_dim 1152, vocab_size 262144>
+    """
+    return Config.of(_plain_config(model))
+
+
+def _plain_config(model: Any) -> ModelConfig:
+    if isinstance(model, ModelConfig):
+        return model
+    if hasattr(model, "model_type") and hasattr(model, "to_dict"):  # a transformers config
+        model = model.to_dict()
+    if isinstance(model, Mapping) and "model_type" in model:
+        return from_hf(model).config
+    if isinstance(model, str) and not os.path.exists(model) and (named := find_model(model)):
+        return named
+    if isinstance(model, str | os.PathLike):
+        try:
+            place = locate(model)[0]
+        except NotFoundError:
+            if isinstance(model, str) and not {"/", "\\", "."} & set(model):
+                return named_model(model)
+            raise
+        # A config needs no weights beside it.
+        if isinstance(place, Folder) and (settings := place.read_json("config.json")):
+            return find_config(Checkpoint(Listing.of({}), "", config=settings, name=place.name, folder=place))[0]
+        if not isinstance(place, Folder) and place.name.endswith(".json") and ".index." not in place.name:
+            return from_hf(read_json(place.source)).config
+    return find_config(open_store(model).checkpoint)[0]
+
+
+def models() -> pd.DataFrame:
+    """Every model that has a config by name, and the dialect of `.sbs` that it is written in.
+
+    >>> wb.gemma.models().loc["Gemma3_1B", ["layers", "dialect"]].tolist()
+    [np.int64(26), 'current']
+    """
+    rows = [
+        {"name": model.name, "id": model.model_id, "params": Config.of(model).params, "layers": len(model.layers)}
+        | {name: getattr(model.layers[0], name) for name in _LAYER_FIELDS[:5]}
+        | {"vocab_size": model.vocab_size, "vision": bool(model.vit.layers), "dialect": model.dialect}
+        for model in MODELS.values()
+    ]
+    return pd.DataFrame(rows).set_index("name")

@@ -1,0 +1,136 @@
+"""`wb.gemma.plan`."""
+
+import os
+import re
+from typing import Any, Literal
+
+import pandas as pd
+
+from workbench.api.store import Store
+from workbench.api.store import open as open_store
+from workbench.convert.gemma import planning, writing
+from workbench.convert.gemma.planning import Draft
+from workbench.core.checkpoint import findings_table
+from workbench.core.scan import ExecutorLike
+from workbench.core.text import byte_size, plural, printable, shape_text
+from workbench.gemma import configs
+from workbench.gemma.indexes import unbroken
+from workbench.views import html
+
+
+class Plan:
+    """How a checkpoint becomes a `.sbs` file. Making it reads no values."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self.config = configs.Config.of(draft.config)
+        self.dialect = draft.dialect
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row for each tensor of the file, then one for each source that is left over.
+
+        `status` is ok, missing, wrong, unused or tied. `sources` are names, with their shapes as `found` and as
+        `expected`. `steps` lead from them to `shape`, the rows and columns in the file. `message` says what is amiss.
+        """
+        return self._draft.table()
+
+    @property
+    def findings(self) -> pd.DataFrame:
+        """What stops the conversion or is worth knowing, worst first: `severity`, `subject`, `message`."""
+        return findings_table(self._draft.findings)
+
+    @property
+    def ready(self) -> bool:
+        """Whether names, shapes and config allow saving."""
+        return all(found.severity != "error" for found in self._draft.findings)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        dtype: Any = None,
+        tokenizer: Any = None,
+        *,
+        overwrite: bool = False,
+        executor: ExecutorLike = None,
+    ) -> Store:
+        """Write the `.sbs` file, with its config and tokenizer, and open it.
+
+        `dtype` is "float32", "bfloat16" or "sfp"; by default the source's precision is kept. `tokenizer` is a
+        SentencePiece model or its folder, by default the `tokenizer.model` beside the weights; False leaves it out.
+        NaN or Inf in a source is refused, and so is an `lm_head` that differs from the embedding.
+        """
+        return open_store(writing.save(self._draft, path, dtype, tokenizer, overwrite, executor))
+
+    def _size(self, dtype: str | None) -> str:
+        pairs = zip(self._draft.targets, writing.stored_types(self._draft, dtype), strict=True)
+        return byte_size(sum(kind.nbytes(target.trace.array.size) for target, kind in pairs))
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count:,} {status}" for status, count in self.table["status"].value_counts().items())
+        lines = [f"<Plan for {self.config.name}, {self.dialect} dialect: {counts}>"]
+        lines += [f"{severity}: {subject}: {message}" for severity, subject, message in self.findings.to_numpy()]
+        return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        draft, table = self._draft, self.table
+        counts = table["status"].value_counts()
+        figures: dict[str, object] = {"tensors ready": f"{counts.get('ok', 0):,} of {len(draft.targets):,}"}
+        figures |= {status: f"{counts[status]:,}" for status in ("missing", "wrong", "unused") if status in counts}
+        figures |= {"as it is": self._size(None), "in sfp": self._size("sfp")}
+        banners = [
+            html.banner(severity, None if message[:1].isdigit() else html.tag("b", f"{subject}: "), message)
+            for severity, subject, message in self.findings.head(8).to_numpy()
+        ]
+        if self.ready:
+            loader = configs.LOADERS[self.dialect]
+            banners.insert(0, html.banner("ok", f"Ready: save() writes the {self.dialect} dialect, for {loader}."))
+        faults, fine = table.query("status in ('missing', 'wrong')"), table.query("status == 'ok'")
+        spare = table.query("status in ('unused', 'tied')")
+        return html.page(
+            f"{draft.checkpoint.name or 'Store'} → {self.config.name}",
+            f"{draft.naming.title} names; config {draft.origin}; prompt wrapping {self.config.wrapping}",
+            html.facts(figures),
+            *banners,
+            *(
+                html.section(title, html.table(rows[["status", "message"]], 12), is_open=rows is faults)
+                for title, rows in (("What does not fit", faults), (f"{plural(len(spare), 'tensor')} left out", spare))
+                if len(rows)
+            ),
+            html.section("Sources and steps", _folded(fine), is_open=self.ready) if len(fine) else None,
+        )
+
+
+def _folded(table: pd.DataFrame) -> html.Html:
+    """Rows that differ only in their layer, as one."""
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name, sources, found, steps, shape in table[["sources", "found", "steps", "shape"]].itertuples():
+        short = [re.sub(r".*(layers?|block|blocks|attention_type)([._/]\d+)?[./]", "", source) for source in sources]
+        lines = "\n".join(f"{source} {shape_text(size)}" for source, size in zip(short, found, strict=True))
+        key = re.sub(r"_\d+$", "_*", name), shape_text(shape), lines, re.sub(r"slice \d+", "its slice", steps)
+        alike.setdefault(key, []).append(name)
+    rows = [(names[0] if len(names) == 1 else f"{name} ×{len(names)}", *rest) for (name, *rest), names in alike.items()]
+    formats = {
+        "target": unbroken,
+        "shape": unbroken,
+        "sources": lambda lines: html.tag("div", *(html.tag("div", unbroken(line)) for line in lines.split("\n"))),
+    }
+    return html.table(pd.DataFrame(rows, columns=["target", "shape", "sources", "steps"]), formats=formats)
+
+
+def plan(store: Any, config: Any = None, *, dialect: Literal["current", "early"] | None = None) -> Plan:
+    """Map a Hugging Face, Flax or `.sbs` checkpoint on to the tensors that gemma.cpp loads.
+
+    `config` is whatever `wb.gemma.config` takes; by default it is the checkpoint's own, or is inferred from its
+    shapes. The dialect is the current one, except for the models that only release v0.1.4 loads.
+
+    >>> tiny = wb.gemma.config("GemmaTiny")
+    >>> weights = {e.key: np.ones(e.matrix_shape, np.float32) for e in wb.gemma.index(tiny, layer="all")}
+    >>> plan = wb.gemma.plan(weights)
+    >>> plan
+    <Plan for GemmaTiny, early dialect: 20 ok>
+    >>> plan.save("tiny.sbs", "sfp", tokenizer=False)["linear_w_0"].dtype
+    'sfp'
+    """
+    checkpoint = open_store(store).checkpoint
+    return Plan(planning.draft(checkpoint, None if config is None else configs.config(config), dialect))
