@@ -1,4 +1,4 @@
-"""gemma.cpp's `.sbs`: both containers and all three dialects. Tensors have the rows and columns that the file states."""
+"""gemma.cpp's `.sbs`: both containers and all three dialects. Shapes are the file's rows and columns."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple

@@ -104,5 +104,5 @@ def require_gemma(checkpoint: Checkpoint, naming: Naming) -> None:
         raise ArgumentError(
             f"{title_of(checkpoint)} has no tensor that is named like a Gemma's; it has "
             f"{some(checkpoint.listing.names, 3) or 'none at all'}. Expected Hugging Face names (model.layers.0."
-            "self_attn.q_proj.weight), Flax names (layer_0/attn/q_einsum/w) or gemma.cpp's. store.rename() changes names."
+            "self_attn.q_proj.weight), Flax names (layer_0/attn/q_einsum/w) or gemma.cpp's. See store.rename()."
         )

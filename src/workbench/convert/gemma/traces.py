@@ -141,7 +141,7 @@ class Naming(ABC):
 
     def read(self, name: str, shape: Shape) -> Trace:
         """A tensor that must have this shape. Where it does not, the steps go on over a stand-in."""
-        found = self.listing[name] if name in self.listing else None
+        found = self.listing.array(self.listing.rows[name]) if name in self.listing else None
         usable = found is not None and found.shape == shape and found.dtype.is_floating
         array = found if found is not None and usable else UnreadableArray(shape, FLOAT32, f"{name} does not fit")
         return Trace(array, (Read(name, None if found is None else found.shape, shape),))

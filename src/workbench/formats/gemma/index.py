@@ -55,12 +55,10 @@ class Scope:
     @cached_property
     def sizes(self) -> dict[str, int]:
         config, layer, vit = self.config, self.layer, self.config.vit
-        return {
-            **{"D": config.model_dim, "V": config.vocab_size, "F": layer.ff_hidden_dim, "H": layer.qkv_dim},
-            **{"N": layer.heads, "K": layer.kv_heads, "A": layer.heads + 2 * layer.kv_heads},
-            **{"G": layer.griffin_dim, "B": layer.griffin_dim // max(1, layer.heads), "W": layer.conv1d_width},
-            **{"E": vit.model_dim, "P": vit.patch_width, "S": vit.seq_len},
-        }
+        sizes = {"D": config.model_dim, "V": config.vocab_size, "F": layer.ff_hidden_dim, "H": layer.qkv_dim}
+        sizes |= {"N": layer.heads, "K": layer.kv_heads, "A": layer.heads + 2 * layer.kv_heads}
+        sizes |= {"G": layer.griffin_dim, "B": layer.griffin_dim // max(1, layer.heads), "W": layer.conv1d_width}
+        return sizes | {"E": vit.model_dim, "P": vit.patch_width, "S": vit.seq_len}
 
     def shape(self, formula: str) -> Shape:
         """The sizes that a formula such as "2KH D" stands for."""

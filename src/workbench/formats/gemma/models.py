@@ -86,9 +86,15 @@ def _squeezed(name: str) -> str:
 # gemma.cpp's own short names, and the Hub's where they differ by more than punctuation.
 _ALIASES = {
     **{_squeezed(name): name for name in MODELS},
-    **{"2b": "Gemma2B", "7b": "Gemma7B", "9b": "Gemma2_9B", "27b": "Gemma2_27B", "tiny": "GemmaTiny"},
-    **{"gr2b": "Griffin2B", "recurrentgemma2b": "Griffin2B"},
-    **{"paligemma3b224": "PaliGemma_224", "paligemma3b448": "PaliGemma_448"},
+    "2b": "Gemma2B",
+    "7b": "Gemma7B",
+    "9b": "Gemma2_9B",
+    "27b": "Gemma2_27B",
+    "tiny": "GemmaTiny",
+    "gr2b": "Griffin2B",
+    "recurrentgemma2b": "Griffin2B",
+    "paligemma3b224": "PaliGemma_224",
+    "paligemma3b448": "PaliGemma_448",
 }
 _OPTION = re.compile(r"-(it|pt|mix|f32|bf16|sfp|nuq|i8)(?=-|$)")
 _WEIGHTS = {"f32": "float32", "bf16": "bfloat16", "sfp": "sfp", "nuq": "nuq", "i8": "sbs_i8"}
