@@ -18,6 +18,8 @@ NUMPY_DTYPES = (
     *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
+FLOAT8_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
+TORCH_DTYPES = (*NUMPY_DTYPES, "bfloat16", *FLOAT8_DTYPES)
 SHAPES = {"layers.10.weight": (6, 40), "layers.2.weight": (3, 4, 5), "bias": (7,), "scalar": (), "empty": (0, 3)}
 
 
@@ -46,6 +48,23 @@ def open_damaged(path, cause):
         store = wb.open(path)
     assert re.search(cause, messages(store))
     return store
+
+
+def to_torch(array):
+    import torch
+
+    dtype = getattr(torch, array.dtype.name)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype)
+    return torch.frombuffer(bytearray(array.tobytes()), dtype=dtype).reshape(array.shape)
+
+
+def assert_same_as_torch(store, state):
+    assert set(store) == set(state)
+    for name, tensor in state.items():
+        assert store.table.loc[name, "dtype"] == str(tensor.dtype).removeprefix("torch.")
+        wide = tensor.float() if store.table.loc[name, "dtype"] == "bfloat16" else tensor
+        np.testing.assert_array_equal(store[name].numpy(), wide.numpy(force=True), err_msg=name, strict=True)
 
 
 def use_fully(path):

@@ -104,8 +104,12 @@ class _Unlocated(Window):
         return self.header + _LOCAL_HEADER.size + name_length + extra_length
 
 
-def _misplaced(where: str) -> FormatError:
-    return FormatError(f"{where} is not as the zip directory describes it. The file is damaged: download it again.")
+class Misplaced(FormatError):
+    """A member is not where, or not what, the directory says."""
+
+
+def _misplaced(where: str) -> Misplaced:
+    return Misplaced(f"{where} is not as the zip directory describes it. The file is damaged: download it again.")
 
 
 _opened: WeakKeyDictionary[File, Archive] = WeakKeyDictionary()

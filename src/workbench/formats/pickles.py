@@ -1,0 +1,307 @@
+"""Pickles as inert data. Nothing is imported, called or hashed: a call is only recorded.
+
+Python's own unpickler is not safe even behind an allow-list. One memo index can make it fill all memory, and a
+nested tuple used as a key can hang or crash it.
+"""
+
+import gc
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from workbench.core import limits
+from workbench.core.errors import FormatError, LimitError
+
+_LONGEST_INTEGER = 512  # bytes; Python refuses to print one of about 1,800
+_U32 = struct.Struct("<I").unpack_from
+_NUMBERS = {ord("J"): struct.Struct("<i"), ord("M"): struct.Struct("<H"), ord("G"): struct.Struct(">d")}
+_CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
+
+
+class Global(NamedTuple):
+    """A class or function that the pickle names."""
+
+    path: str
+
+
+class Persistent(NamedTuple):
+    """A reference to data outside the pickle, such as a tensor's storage."""
+
+    id: Any
+
+
+class Pairs(list[Any]):
+    """A dict, as its keys and values in turn."""
+
+    __slots__ = ()
+
+
+class OldText(str):
+    """A Python 2 string, which may stand for bytes."""
+
+    __slots__ = ()
+
+
+class Call:
+    """An object that unpickling would make by calling `function`, and what would then be put into it."""
+
+    __slots__ = ("args", "function", "items", "pairs", "state")
+
+    def __init__(self, function: Any, args: Any) -> None:
+        self.function, self.args = function, args
+        self.state: Any = None
+        self.pairs: Pairs | None = None
+        self.items: list[Any] | None = None
+
+    @property
+    def path(self) -> str:
+        """The name of what is called, or "" where that is itself computed."""
+        return self.function.path if type(self.function) is Global else ""
+
+
+class Pickle(NamedTuple):
+    root: Any
+    end: int
+    steps: int  # a measure of its size, for bounding later work on it
+    names: list[str]  # every class and function that it names
+    references: list[Persistent]
+
+
+class CutShort(FormatError):
+    """The bytes end before the pickle does."""
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Pause the cycle collector, which would pass over millions of new objects again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def parse(data: bytes, start: int, where: str, file_bytes: int) -> Pickle:
+    """The pickle at `start`. Its work is bounded by the size of its file, since `data` may have been inflated."""
+    machine = _Machine(data, start)
+    most_steps = min(1_000_000 + 20 * file_bytes, 20 * limits.TENSORS)
+    try:
+        if machine.run(most_steps):
+            steps = min(machine.at - start, most_steps)
+            return Pickle(machine.stack.pop(), machine.at, steps, list(machine.names), machine.references)
+    except (IndexError, KeyError, TypeError, ValueError, OverflowError, struct.error) as error:
+        if machine.at + 8 * isinstance(error, struct.error) >= len(data):
+            raise CutShort(
+                f"{where} is truncated inside its pickle, so no tensor can be found. Download or copy it again."
+            ) from None
+        raise FormatError(
+            f"The pickle in {where} is damaged near byte {machine.at:,} ({type(error).__name__}: {error!s:.100}). "
+            "Download or save the file again."
+        ) from None
+    raise LimitError(
+        f"The pickle in {where} takes more than {most_steps:,} steps, which no checkpoint of its size does. "
+        "It is damaged or hostile: get it again from a source that you trust."
+    )
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="surrogatepass")
+
+
+def _old_text(data: bytes) -> OldText:
+    return OldText(data.decode(errors="surrogateescape"))
+
+
+def _integer(data: bytes) -> int | str:
+    if len(data) > _LONGEST_INTEGER:
+        return f"<an integer of {len(data):,} bytes>"
+    return int.from_bytes(data, "little", signed=True)
+
+
+# Opcodes that a length and that many bytes follow: the width of the length, and what the bytes become.
+_SIZED = {
+    0x8C: (1, _text),
+    0x8D: (8, _text),
+    ord("U"): (1, _old_text),
+    ord("T"): (4, _old_text),
+    ord("C"): (1, bytes),
+    ord("B"): (4, bytes),
+    0x8E: (8, bytes),
+    0x96: (8, bytes),
+    0x8A: (1, _integer),
+    0x8B: (4, _integer),
+}
+
+
+class _Machine:
+    def __init__(self, data: bytes, start: int) -> None:
+        self.data, self.at = data, start
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+        self.names: dict[str, None] = {}
+        self.references: list[Persistent] = []
+
+    def run(self, most_steps: int) -> bool:
+        """Whether the pickle ended in time. The opcodes that each tensor takes are inline, the commonest first."""
+        data, at, stack, marks, memo = self.data, self.at, self.stack, self.marks, self.memo
+        push, pop = stack.append, stack.pop
+        try:
+            for _ in repeat(None, most_steps):
+                code = data[at]
+                at += 1
+                if code == 0x72:  # LONG_BINPUT
+                    memo[_U32(data, at)[0]] = stack[-1]
+                    at += 4
+                elif code == 0x4B:  # BININT1
+                    push(data[at])
+                    at += 1
+                elif code == 0x68:  # BINGET
+                    push(memo[data[at]])
+                    at += 1
+                elif code == 0x28:  # MARK
+                    marks.append(len(stack))
+                elif code == 0x74:  # TUPLE
+                    mark = marks.pop()
+                    stack[mark:] = (tuple(stack[mark:]),)
+                elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
+                    args = pop()
+                    stack[-1] = Call(stack[-1], args)
+                elif code == 0x58:  # BINUNICODE
+                    start = at + 4
+                    at = start + _U32(data, at)[0]
+                    push(data[start:at].decode("utf-8", "surrogatepass"))
+                elif code == 0x86:  # TUPLE2
+                    last = pop()
+                    stack[-1] = (stack[-1], last)
+                elif code == 0x85:  # TUPLE1
+                    stack[-1] = (stack[-1],)
+                elif code in _CONSTANTS:
+                    push(_CONSTANTS[code])
+                elif code == 0x51:  # BINPERSID
+                    stack[-1] = Persistent(stack[-1])
+                    self.references.append(stack[-1])
+                elif code == 0x94:  # MEMOIZE
+                    memo[len(memo)] = stack[-1]
+                elif code in _NUMBERS:
+                    number = _NUMBERS[code]
+                    push(number.unpack_from(data, at)[0])
+                    at += number.size
+                elif code == 0x2E:  # STOP
+                    return True
+                else:
+                    self.at = at
+                    try:
+                        self._step(code)
+                    finally:
+                        at = self.at
+            return False
+        finally:
+            self.at = at
+
+    def _take(self, length: int) -> bytes:
+        self.at += length
+        if self.at > len(self.data):
+            raise ValueError("a length passes the end")
+        return self.data[self.at - length : self.at]
+
+    def _unsigned(self, width: int) -> int:
+        return int.from_bytes(self._take(width), "little")
+
+    def _line(self) -> bytes:
+        end = self.data.find(b"\n", self.at)
+        return self._take((len(self.data) if end < 0 else end) + 1 - self.at)[:-1]
+
+    def _marked(self) -> list[Any]:
+        mark = self.marks.pop()
+        items = self.stack[mark:]
+        del self.stack[mark:]
+        return items
+
+    def _global(self, module: Any, name: Any) -> Global:
+        if type(module) is not str or type(name) is not str:
+            raise TypeError("a name is not text")
+        path = f"{module[:200]}.{name[:200]}"
+        self.names[path] = None
+        return Global(path)
+
+    def _put(self, items: list[Any], as_pairs: bool) -> None:
+        target = self.stack[-1]
+        if type(target) is Call and as_pairs:
+            target.pairs = target = target.pairs or Pairs()
+        elif type(target) is Call:
+            target.items = target = target.items or []
+        if type(target) is not (Pairs if as_pairs else list) or (as_pairs and len(items) % 2):
+            raise TypeError("items are put into something that cannot hold them")
+        target.extend(items)
+
+    def _step(self, code: int) -> None:
+        stack, push, pop = self.stack, self.stack.append, self.stack.pop
+        if code in _SIZED:
+            width, convert = _SIZED[code]
+            push(convert(self._take(self._unsigned(width))))  # type: ignore[operator]
+            return
+        match chr(code):
+            case "j":  # LONG_BINGET
+                push(self.memo[self._unsigned(4)])
+            case "q":  # BINPUT
+                self.memo[self._unsigned(1)] = stack[-1]
+            case "\x87":  # TUPLE3
+                push((pop(-3), pop(-2), pop()))
+            case "}":
+                push(Pairs())
+            case "]" | "\x8f":  # EMPTY_LIST, EMPTY_SET
+                push([])
+            case "u" | "e" | "\x90":  # SETITEMS, APPENDS, ADDITEMS
+                self._put(self._marked(), code == ord("u"))
+            case "s":  # SETITEM
+                self._put([pop(-2), pop()], True)
+            case "a":  # APPEND
+                self._put([pop()], False)
+            case "b":  # BUILD
+                state = pop()
+                if type(stack[-1]) is not Call:
+                    raise TypeError("state is given to something that is not an object")
+                stack[-1].state = state
+            case "c":  # GLOBAL
+                push(self._global(_text(self._line()), _text(self._line())))
+            case "\x93":  # STACK_GLOBAL
+                push(self._global(pop(-2), pop()))
+            case "\x92":  # NEWOBJ_EX
+                push(Call(pop(-3), (pop(-2), pop())))
+            case "i":  # INST
+                push(Call(self._global(_text(self._line()), _text(self._line())), tuple(self._marked())))
+            case "o":  # OBJ
+                function, *args = self._marked()
+                push(Call(function, tuple(args)))
+            case "l" | "\x91":  # LIST, FROZENSET
+                push(self._marked())
+            case "d":  # DICT
+                items = self._marked()
+                push(Pairs())
+                self._put(items, True)
+            case "\x80" | "\x95":  # PROTO, FRAME
+                self._take(1 if code == 0x80 else 8)
+            case "0":  # POP, which takes a mark if one is on top
+                self.marks.pop() if self.marks and self.marks[-1] == len(stack) else pop()
+            case "1":  # POP_MARK
+                self._marked()
+            case "2":  # DUP
+                push(stack[-1])
+            case "I" | "L":
+                line = self._line()
+                push({b"00": False, b"01": True}[line] if line in (b"00", b"01") else int(line.rstrip(b"L")))
+            case "F":
+                push(float(self._line()))
+            case "V":
+                push(self._line().decode("raw-unicode-escape"))
+            case "p":  # PUT
+                self.memo[int(self._line()[:10])] = stack[-1]
+            case "g":  # GET
+                push(self.memo[int(self._line()[:10])])
+            case _:
+                raise ValueError(f"opcode {code:#04x} is not one that checkpoints use")
