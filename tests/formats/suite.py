@@ -86,10 +86,15 @@ class FormatSuite:
     format = ""
     dtypes = ("float32",)  # the NumPy or ml_dtypes names that `write` can take
     shapes = SHAPES
+    corruptions = 60  # of each file
 
     def write(self, folder: Path, arrays: dict) -> Path:
         """Write `arrays` with the format's own library, and return the file or folder."""
         raise NotImplementedError
+
+    def files(self, path: Path) -> list[Path]:
+        """Every file that `write` made."""
+        return [path] if path.is_file() else list(filter(Path.is_file, path.rglob("*")))
 
     def corruptible(self, path: Path) -> list[Path]:
         """The files of `path` that our own code parses."""
@@ -149,7 +154,7 @@ class FormatSuite:
 
     def test_a_file_that_changed_is_an_error(self, path):
         store = wb.open(path)
-        for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+        for file in self.files(path):
             file.write_bytes(file.read_bytes() + b" ")
         with pytest.raises(wb.WorkbenchError, match="Reopen"):
             store["layers.10.weight"].numpy()
@@ -161,7 +166,7 @@ class FormatSuite:
         try:
             for file in self.corruptible(path):
                 sound = file.read_bytes()
-                for _ in range(60):
+                for _ in range(self.corruptions):
                     file.write_bytes(corrupted(sound, rng))
                     started = time.thread_time()
                     refused += not use_fully(path)

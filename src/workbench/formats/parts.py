@@ -1,4 +1,4 @@
-"""Byte sources that are part of another: a plain range, and a deflated one."""
+"""Byte sources that are part of another: a plain range, a deflated one, and values out of a header."""
 
 import threading
 import zlib
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from workbench.core.errors import FormatError
-from workbench.core.sources import ByteSource, reading
+from workbench.core.sources import ByteSource, MemorySource, reading
 
 _LEAST_SPACING, _MARKS_A_STREAM = 1 << 20, 128
 _MOST_CURSORS = 640  # in the whole process; each holds about 70 kB
@@ -29,6 +29,18 @@ class Window(ByteSource):
     def _fill(self, offset: int, buffer: memoryview) -> None:
         self.whole._check_range(self.start + offset, len(buffer))
         self.whole._fill(self.start + offset, buffer)
+
+
+class Embedded(MemorySource):
+    """Values that lay inside a file's header, and so have been read already."""
+
+    def __init__(self, data: bytes, file: ByteSource) -> None:
+        super().__init__(data, file.name)
+        self._file = file
+
+    @property
+    def origin(self) -> ByteSource:
+        return self._file.origin
 
 
 class _Cursor(NamedTuple):

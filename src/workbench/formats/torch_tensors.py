@@ -13,7 +13,7 @@ import numpy as np
 from workbench.core import dtypes, limits, tiles
 from workbench.core.arrays import LazyArray, MappedArray, UnreadableArray
 from workbench.core.dtypes import DType
-from workbench.core.sources import ByteSource, MemorySource
+from workbench.core.sources import ByteSource
 from workbench.core.stored import StoredArray
 from workbench.core.tiles import Shape
 from workbench.formats import npy
@@ -142,18 +142,6 @@ def bytes_of(value: Any) -> bytes:
     if type(value) is not bytes:
         raise TypeError("its data is not bytes")
     return value
-
-
-class Embedded(MemorySource):
-    """Values that were inside a pickle, and so have been read already."""
-
-    def __init__(self, data: bytes, file: ByteSource) -> None:
-        super().__init__(data, file.name)
-        self._file = file
-
-    @property
-    def origin(self) -> ByteSource:
-        return self._file.origin
 
 
 def numpy_header(shape: Any, dtype: Any, fortran: bool) -> npy.Header:

@@ -14,11 +14,11 @@ from workbench.core.layout import transpose
 from workbench.core.text import plural, some
 from workbench.formats import npy, torch_tensors
 from workbench.formats.base import File
+from workbench.formats.parts import Embedded
 from workbench.formats.pickles import Call, Global, Pairs, Persistent, Pickle
 from workbench.formats.rows import Rows
 from workbench.formats.torch_tensors import (
     MALFORMED,
-    Embedded,
     Locate,
     bytes_of,
     dtype_of,

@@ -1,0 +1,96 @@
+"""The messages of onnx.proto: their field numbers, and readers for the small ones."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.core import dtypes, limits
+from workbench.core.dtypes import DType
+from workbench.formats.protobuf import Fields, Span
+
+
+class Model:
+    IR_VERSION, PRODUCER, PRODUCER_VERSION, DOMAIN, VERSION, DOC, GRAPH, OPSETS = range(1, 9)
+    PROPERTIES, TRAINING, FUNCTIONS, CONFIGURATION = 14, 20, 25, 26
+
+
+class Graph:
+    NODES, NAME, INITIALISERS, INPUTS, OUTPUTS, VALUE_INFO, SPARSE_INITIALISERS = 1, 2, 5, 11, 12, 13, 15
+
+
+class Function:
+    NODES = 7
+
+
+class Node:
+    INPUTS, OUTPUTS, NAME, OPERATOR, ATTRIBUTES = range(1, 6)
+    DOMAIN = 7
+
+
+class Attribute:
+    NAME, FLOAT, INT, STRING, TENSOR, GRAPH, FLOATS, INTS, STRINGS, TENSORS, GRAPHS = range(1, 12)
+    SPARSE_TENSOR, SPARSE_TENSORS = 22, 23
+
+
+class Tensor:
+    DIMS, DTYPE, SEGMENT, FLOATS, INT32S, STRINGS, INT64S, NAME, RAW, DOUBLES, UINT64S = range(1, 12)
+    EXTERNAL_DATA, LOCATION = 13, 14
+
+
+class SparseTensor:
+    VALUES, INDICES, DIMS = 1, 2, 3
+
+
+_OTHER_DTYPES = {8: "string", 21: "uint4", 22: "int4", 25: "uint2", 26: "int2", 27: "float6_e2m3", 28: "float6_e3m2"}
+
+
+class Value(NamedTuple):
+    """A graph's input or output. A size is a number, a name such as "batch", or None where it is not stated."""
+
+    name: str
+    dtype: DType | None  # None for a sequence, a map or the like
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        sizes = "" if self.shape is None else f" ({', '.join('?' if n is None else str(n) for n in self.shape)})"
+        return f"{self.dtype or 'not a tensor'}{sizes}"
+
+
+def dtype_of(number: int) -> DType:
+    if number in dtypes.BY_ONNX:
+        return dtypes.BY_ONNX[number]
+    name = _OTHER_DTYPES.get(number, f"onnx_type_{number}")
+    return dtypes.opaque(name, f"ONNX values of type {name} are not decoded")
+
+
+def properties(entries: Iterable[Span]) -> dict[str, str]:
+    """A repeated field of keys and values, such as `metadata_props`."""
+    return {fields.text(1): fields.text(2) for fields in map(Span.fields, entries)}
+
+
+def value_info(span: Span) -> Value:
+    fields = span.fields()
+    kind = fields.span(2)
+    tensor = kind and kind.fields().span(1)
+    if not tensor:
+        return Value(fields.text(1), None, None)
+    described = tensor.fields()
+    shape = described.span(2)
+    axes = [axis.fields() for axis in shape.messages(1)] if shape else []
+    limits.enforce(len(axes), limits.RANK, "axes in one tensor", span.buffer.source.name)
+    sizes = tuple(axis.integer(1) if 1 in axis else axis.text(2) or None for axis in axes)
+    return Value(fields.text(1), dtype_of(described.integer(1)), sizes if shape else None)
+
+
+def attribute_numbers(attribute: Fields) -> Any:
+    """An attribute's float or int, or its list of them, as a NumPy array; None for another kind."""
+    if Attribute.INT in attribute:
+        return np.array(attribute.integer(Attribute.INT), np.int64)
+    if Attribute.INTS in attribute:
+        return np.array(attribute.integers(Attribute.INTS), np.int64)
+    for number in (Attribute.FLOAT, Attribute.FLOATS):
+        if data := b"".join(span.read() for span in attribute.spans(number)):
+            floats = np.frombuffer(data, "<f4", len(data) // 4)
+            return floats.reshape(()) if number == Attribute.FLOAT and floats.size == 1 else floats
+    return None
