@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from workbench.core.dtypes import Array
-from workbench.core.simd import float_bits, summing_kernel, to_float
+from workbench.core.simd import float_bits, float_from_bits, summing_kernel, to_float
 
 _COSINE, _DOT = 0, 1  # places in neighbours.METRICS
 # Outside this range, a float32 sum of squares has overflowed or lost bits.
@@ -14,29 +14,66 @@ _SMALLEST, _LARGEST = 1e-24, 1e30
 
 
 @summing_kernel
-def search_rows(
-    data: Array, first: int, metric: int, queries: Array, lengths: Array, units: Array, scores: Array, ids: Array
+def rough_products(data: Array, units: Array, dots: Array, squares: Array) -> None:
+    """In float32, each row's sum of squares and its dot product with each unit query."""
+    for row in range(data.shape[0]):
+        for query in range(units.shape[0]):
+            dot = total = np.float32(0)
+            for i in range(data.shape[1]):
+                value = np.float32(to_float(data[row, i]))
+                dot += value * units[query, i]
+                total += value * value
+            dots[row, query], squares[row] = dot, total
+
+
+@summing_kernel
+def rough_products_of_pairs(pairs: Array, evens: Array, odds: Array, dots: Array, squares: Array) -> None:
+    """The same for bfloat16, two values to an int32. A shift and a mask then decode both, at twice the speed."""
+    for row in range(pairs.shape[0]):
+        for query in range(evens.shape[0]):
+            even_dot = odd_dot = even_total = odd_total = np.float32(0)
+            for i in range(pairs.shape[1]):
+                even = float_from_bits(np.int32(pairs[row, i] << 16))
+                odd = float_from_bits(np.int32(pairs[row, i] & -0x10000))
+                even_dot, odd_dot = even_dot + even * evens[query, i], odd_dot + odd * odds[query, i]
+                even_total, odd_total = even_total + even * even, odd_total + odd * odd
+            dots[row, query], squares[row] = even_dot + odd_dot, even_total + odd_total
+
+
+@summing_kernel
+def widen_rows(data: Array, out: Array, squares: Array) -> None:
+    """The rows in float32, for a matrix product, and each one's sum of squares."""
+    for row in range(data.shape[0]):
+        total = np.float32(0)
+        for i in range(data.shape[1]):
+            value = out[row, i] = np.float32(to_float(data[row, i]))
+            total += value * value
+        squares[row] = total
+
+
+@summing_kernel
+def keep_best(
+    data: Array,
+    first: int,
+    rough_dots: Array,
+    rough_sums: Array,
+    metric: int,
+    queries: Array,
+    lengths: Array,
+    scores: Array,
+    ids: Array,
 ) -> None:
     """Offer each row to a heap for each query, whose root is the worst row that it keeps.
 
-    A float32 pass against the unit queries gives a score that the row cannot exceed. The few rows that might enter
-    the heap are scored again in float64, so the result is that of a float64 search.
+    The rough products give a score that the row cannot exceed. The few rows that might enter the heap are scored
+    again in float64, so the result is that of a float64 search.
     """
     rows, width = data.shape
     kept = scores.shape[1]
     slack = (width + 8) * 2.0**-23  # twice the worst rounding of a float32 sum, in any order
     for row in range(rows):
-        rough_squares = np.float32(0)
         for query in range(queries.shape[0]):
-            rough_dot = np.float32(0)
-            if query == 0:
-                for i in range(width):
-                    value = np.float32(to_float(data[row, i]))
-                    rough_dot += value * units[0, i]
-                    rough_squares += value * value
-            else:
-                for i in range(width):
-                    rough_dot += np.float32(to_float(data[row, i])) * units[query, i]
+            rough_dot, rough_squares = rough_dots[row, query], rough_sums[row]
             length = lengths[query]
             if _SMALLEST < rough_squares < _LARGEST:
                 norm = math.sqrt(np.float64(rough_squares))

@@ -12,6 +12,16 @@ from workbench.core.scan import ExecutorLike, Job
 from workbench.core.tiles import Box
 
 METRICS = ("cosine", "dot", "euclidean")
+_MANY_QUERIES = 12  # from here on a matrix product is faster
+
+
+class _Search(NamedTuple):
+    k: int
+    metric: int
+    queries: Array
+    lengths: Array
+    units: Array  # the queries at length 1, in float32
+    halves: tuple[Array, Array]  # their even and their odd columns
 
 
 class Nearest(NamedTuple):
@@ -42,19 +52,31 @@ def nearest(array: LazyArray, queries: Array, k: int, metric: str, executor: Exe
     Rows that are all zero or hold NaN or Inf are never among them.
     """
     queries = np.array(queries, np.float64, order="C")
-    context = metric_number(metric), queries, np.linalg.norm(queries, axis=1), unit_rows(queries).astype(np.float32)
-    k = min(k, array.shape[0])
-    return _best(scan_rows((array,), _search_band, _merge, (k, context), executor, "Searching"))
+    units = unit_rows(queries).astype(np.float32)
+    halves = units[:, 0::2].copy(), units[:, 1::2].copy()
+    search = _Search(min(k, array.shape[0]), metric_number(metric), queries, np.linalg.norm(queries, axis=1), units, halves)
+    return _best(scan_rows((array,), _search_band, _merge, search, executor, "Searching"))
 
 
 def _search_band(job: Job, band: Box) -> Nearest:
-    from workbench.analysis.embedding_kernels import search_rows
+    from workbench.analysis import embedding_kernels as kernels
 
-    k, context = job.context
-    shape = len(context[1]), min(k, band[0].stop - band[0].start)
+    k, metric, queries, lengths, units, halves = job.context
+    shape = len(queries), min(k, band[0].stop - band[0].start)
     scores, ids = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
     for rows, data in kernel_blocks(job, band):
-        search_rows(data, band[0].start + rows.start, *context, scores, ids)
+        dots, squares = np.empty((len(data), len(queries)), np.float32), np.empty(len(data), np.float32)
+        if len(queries) >= _MANY_QUERIES:
+            widened = np.empty(data.shape, np.float32)
+            kernels.widen_rows(data, widened, squares)
+            with np.errstate(all="ignore"):
+                np.matmul(widened, units.T, out=dots)
+        elif data.dtype == np.uint16 and data.shape[1] % 2 == 0 and data.ctypes.data % 4 == 0:
+            kernels.rough_products_of_pairs(data.view(np.int32), *halves, dots, squares)
+        else:
+            kernels.rough_products(data, units, dots, squares)
+        kernels.keep_best(data, band[0].start + rows.start, dots, squares, metric, queries, lengths, scores, ids)
+        del data  # the next block then reuses its memory, which is still in cache
     return Nearest(scores, ids, k)
 
 
