@@ -186,7 +186,8 @@ def _array_job(array: LazyArray, path: str, offset: int) -> Job:
 
     most = _TURNED_PACKED_VALUES if unit > 1 else _TURNED_BYTES // array.dtype.carrier.itemsize
     large = array.tile(most)
-    if not any(source.sequential or source.remote for source in sources):  # else reads must stay long and in order
+    # Remote and deflated reads must stay long and in order, and some arrays can only be worked out whole.
+    if prod(large) < array.size and not any(source.sequential or source.remote for source in sources):
         large = tiles.covering_tile([large, tiles.row_major_tile(shape, most)], most)
     if unit > 1:
         return Job((array,), _Whole(path, offset), _whole_blocks(large, unit))

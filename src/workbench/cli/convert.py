@@ -1,0 +1,121 @@
+"""`workbench convert`"""
+
+import argparse
+from typing import Any
+
+import workbench as wb
+from workbench.cli import FAILED, OK
+from workbench.cli.output import add_json, print_json
+from workbench.core.errors import ArgumentError
+from workbench.core.text import byte_size, plural, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a file, folder, glob, URL or hf://owner/name")
+    parser.add_argument(
+        "target",
+        nargs="?",
+        help="a .safetensors, .gguf, .npz, .npy, .bin or .sbs file, or a folder; not needed with --dry-run",
+    )
+    parser.add_argument(
+        "--dtype",
+        action="append",
+        default=[],
+        metavar="[PATTERN=]DTYPE",
+        help="cast floating tensors, to float16 or Q8_0, say. May be repeated; PATTERN=keep leaves some alone",
+    )
+    parser.add_argument("--overflow", choices=("error", "clamp", "keep"), help="for values that do not fit the dtype")
+    parser.add_argument("--select", action="append", metavar="PATTERN", help="only these tensors; may be repeated")
+    parser.add_argument("--dequantize", action="store_true", help="turn packed weights into ordinary ones first")
+    parser.add_argument("--format", help="safetensors, gguf, npz, npy, headerless or sbs, whatever the suffix")
+    parser.add_argument("--profile", choices=("sd.cpp",), help="write only what stable-diffusion.cpp loads")
+    parser.add_argument("--max-shard-size", metavar="SIZE", help="such as 2GB")
+    parser.add_argument("--tokenizer", metavar="FILE", help="the tokenizer for a .sbs target")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier target; never a source")
+    parser.add_argument("--dry-run", action="store_true", help="say what would change or be lost, and write nothing")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.target is None and not arguments.dry_run:
+        raise ArgumentError("Give a target to write, or --dry-run to see a preview.")
+    store = wb.open(arguments.source)
+    if arguments.dequantize:
+        store = store.dequantize()
+    if arguments.select:
+        store = _selected(store, arguments.select)
+    if (arguments.format or (arguments.target or "").rpartition(".")[2]).lower() == "sbs":
+        return _to_gemma(store, arguments)
+    return _to_store(store, arguments)
+
+
+def _selected(store: "wb.Store", patterns: list[str]) -> "wb.Store":
+    names = []
+    for pattern in patterns:
+        if not (found := list(store.select(pattern))):
+            raise ArgumentError(f"--select {pattern} matches no tensor. `workbench show` lists the names.")
+        names += found
+    return store.select(names)
+
+
+def refuse_options(arguments: argparse.Namespace, names: tuple[str, ...], what: str) -> None:
+    """An option that would do nothing is an error."""
+    if given := [f"--{name.replace('_', '-')}" for name in names if getattr(arguments, name)]:
+        raise ArgumentError(f"{', '.join(given)} cannot be used with {what}.")
+
+
+def _dtypes(specs: list[str]) -> Any:
+    """`cast`'s argument. A bare dtype is for the tensors that no pattern takes, wherever it stands."""
+    bare = [spec for spec in specs if "=" not in spec]
+    if len(bare) > 1:
+        raise ArgumentError(f"--dtype is given as {' and as '.join(bare)}. Write PATTERN=DTYPE for all but one.")
+    pairs = [spec.rpartition("=")[::2] for spec in specs if "=" in spec]
+    by_pattern = {pattern: None if dtype == "keep" else dtype for pattern, dtype in pairs}
+    return by_pattern | ({"*": bare[0]} if bare else {}) if pairs else bare[0]
+
+
+def _to_store(store: "wb.Store", arguments: argparse.Namespace) -> int:
+    refuse_options(arguments, ("tokenizer",), "any target but .sbs")
+    if arguments.dtype:
+        store = store.cast(_dtypes(arguments.dtype), arguments.overflow or "error")
+    else:
+        refuse_options(arguments, ("overflow",), "no --dtype")
+    options = {name: getattr(arguments, name) for name in ("format", "profile", "max_shard_size", "overwrite")}
+    if not arguments.dry_run:
+        return report_saved(store.save(arguments.target, **options), arguments)
+    preview = store.preview(arguments.target, **options)
+    if arguments.json:
+        print_json(
+            {name: getattr(preview, name) for name in ("ok", "nbytes", "free_bytes", "files", "findings", "table")}
+        )
+    else:
+        print(preview)
+    return OK if preview.ok else FAILED
+
+
+def _to_gemma(store: "wb.Store", arguments: argparse.Namespace) -> int:
+    refuse_options(arguments, ("overflow", "profile", "max_shard_size"), "a .sbs target")
+    dtype = _dtypes(arguments.dtype) if arguments.dtype else None
+    if isinstance(dtype, dict):
+        raise ArgumentError("A .sbs target takes one --dtype, such as sfp or bfloat16, with no pattern.")
+    plan = wb.gemma.plan(store)
+    if not arguments.dry_run:
+        saved = plan.save(arguments.target, dtype=dtype, tokenizer=arguments.tokenizer, overwrite=arguments.overwrite)
+        return report_saved(saved, arguments)
+    if arguments.json:
+        print_json({"table": plan.table})
+    else:
+        print(plan)
+    return OK
+
+
+def report_saved(saved: "wb.Store", arguments: argparse.Namespace) -> int:
+    table = saved.table
+    nbytes, files = int(table["bytes"].sum()), sorted(set(table["file"]))
+    if arguments.json:
+        facts = {"format": saved.format, "tensors": len(table), "bytes": nbytes, "files": files}
+        print_json({"target": arguments.target, **facts})
+    else:
+        shards = f" in {plural(len(files), 'file')}" if len(files) > 1 else ""
+        print(f"Wrote {printable(arguments.target)}: {plural(len(table), 'tensor')}, {byte_size(nbytes)}{shards}.")
+    return OK

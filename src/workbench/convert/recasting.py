@@ -1,0 +1,107 @@
+"""Casting the tensors of a checkpoint: which of them a dtype or a pattern means."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.convert.casting import CastArray, Overflow, check_cast, check_overflow_choice, check_target, overflowing
+from workbench.convert.packed import detect
+from workbench.core import dtypes, selection
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.dtypes import Array, DType
+from workbench.core.errors import ArgumentError
+from workbench.core.listing import Listing
+from workbench.core.scan import ExecutorLike
+from workbench.core.text import some
+
+
+def cast_checkpoint(checkpoint: Checkpoint, dtype: Any, overflow: Overflow, executor: ExecutorLike = None) -> Listing:
+    """The checkpoint's tensors after `Store.cast`."""
+    check_overflow_choice(overflow)
+    listing = checkpoint.listing
+    targets, named = _targets(listing, dtype)
+    _refuse_packed(checkpoint, (targets != listing.dtypes) & ~named)
+    return cast_rows(listing, targets, overflow, executor)
+
+
+def cast_rows(listing: Listing, targets: Array, overflow: Overflow = "error", executor: ExecutorLike = None) -> Listing:
+    """Each row in its own of `targets`. Tensors that were tied, and are cast alike, stay tied."""
+    rows = np.flatnonzero(targets != listing.dtypes)
+    casts = {}
+    for row, name, target in zip(rows.tolist(), listing.names[rows], targets[rows], strict=True):
+        array = listing.array(row)
+        check_cast(name, array.shape, array.dtype, target)
+        casts[row] = CastArray(array, target, overflow == "clamp", name)
+    if overflow == "keep":
+        verdicts = overflowing(list(casts.values()), executor)
+        casts = {row: cast for (row, cast), overflows in zip(casts.items(), verdicts, strict=True) if not overflows}
+    rows = np.fromiter(casts, np.intp, len(casts))
+    places, kinds, nbytes, ties = (c.copy() for c in (listing.places, listing.dtypes, listing.nbytes, listing.ties))
+    places[rows], kinds[rows] = list(casts.values()), targets[rows]
+    for target in set(kinds[rows]):
+        nbytes[kinds == target] = target.nbytes(listing.params[kinds == target])
+    for row in rows[pd.notna(ties[rows])]:
+        ties[row] = ties[row], targets[row].name, overflow
+    return replace(listing, places=places, dtypes=kinds, nbytes=nbytes, ties=ties)
+
+
+def _targets(listing: Listing, dtype: Any) -> tuple[Array, Array]:
+    """The dtype that each row should get, and a mask of the rows that were named in full."""
+    floating = np.fromiter((kind.is_floating for kind in listing.dtypes), bool, len(listing))
+    targets, named = listing.dtypes.copy(), np.zeros(len(listing), bool)
+    if not isinstance(dtype, Mapping):
+        target = _target(dtype)
+        if not target.is_floating:
+            raise ArgumentError(
+                f"cast({target.name!r}) would cut every weight to a whole number. To quantise, cast to a type such as "
+                f"Q8_0. To cast some tensors to {target}, name them: cast({{'*.position_ids': {target.name!r}}})."
+            )
+        targets[floating & _divides(listing, target)] = target
+        return targets, named
+
+    settled = named.copy()
+    for pattern, spec in dtype.items():
+        rows, in_full = np.zeros_like(named), np.zeros_like(named)
+        rows[selection.required_rows(listing, pattern)] = True
+        names = [pattern] if isinstance(pattern, str | re.Pattern) else pattern
+        in_full[[listing.rows[name] for name in names if name in listing]] = True
+        if spec is not None:
+            target = _target(spec)
+            if target.is_floating and (rows & floating).any():
+                rows &= floating | in_full
+            rows &= _divides(listing, target) | in_full
+            targets[rows & ~settled] = target
+            named |= in_full & ~settled
+        settled |= rows
+    return targets, named
+
+
+def _target(spec: Any) -> DType:
+    target = dtypes.get(spec)
+    check_target(target)
+    return target
+
+
+def _divides(listing: Listing, target: DType) -> Array:
+    """Quantising passes over vectors, which are small and sensitive, and over rows that do not fill whole blocks."""
+    if target.kind != "block":
+        return np.ones(len(listing), bool)
+    return np.array([len(shape) > 1 and shape[-1] % target.block_values == 0 for shape in listing.shapes], bool)
+
+
+def _refuse_packed(checkpoint: Checkpoint, changed: Array) -> None:
+    if not changed.any() or (packing := detect(checkpoint)) is None:
+        return
+    parts = packing.spent | bool(packing.problem)  # in an unknown scheme, any tensor may be a scale
+    for found in packing.found:
+        parts[found.rows] = True
+    if spoilt := checkpoint.listing.names[changed & parts].tolist():
+        raise ArgumentError(
+            f"The checkpoint is quantised ({packing.scheme}), and a cast could spoil its codes or scales "
+            f"({some(spoilt, 3)}). Use dequantize(dtype) to get the weights. To cast single tensors as they are, "
+            "name each in full."
+        )

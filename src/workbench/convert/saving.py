@@ -1,0 +1,214 @@
+"""Saving a checkpoint: first a plan of every file and offset, which a preview shares, then the writing."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from workbench.convert import atomic, save_target, sdcpp, side_files, streaming
+from workbench.convert.llama_dtypes import runnable_listing
+from workbench.convert.loading import require_whole
+from workbench.convert.save_target import Target
+from workbench.core import dtypes
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.dtypes import DType
+from workbench.core.errors import ArgumentError
+from workbench.core.folders import LocalFolder, read_side_file
+from workbench.core.listing import Listing, repeated
+from workbench.core.scan import ExecutorLike
+from workbench.core.sources import ByteSource, FileSource
+from workbench.core.text import plural, some
+from workbench.formats.base import File
+from workbench.formats.files import open_file
+from workbench.formats.gguf_writer import GgufWriter
+from workbench.formats.model_folder import open_folder
+from workbench.formats.numpy_writer import HeaderlessWriter
+from workbench.formats.safetensors_writer import SafetensorsWriter, shard_index
+from workbench.formats.writing import Layout, Writer
+
+_WIDER = {  # the narrowest dtypes of each kind that hold every value of those that a format lacks
+    "bool": ("int8",),
+    "int": ("int16", "int32", "int64"),
+    "complex": ("complex64",),
+}
+
+
+@dataclass
+class SavePlan:
+    """Every file of a save. Names are relative to `target.folder`, and the one that loaders look for is last."""
+
+    target: Target
+    sources: list[ByteSource]
+    files: dict[str, Layout] = field(default_factory=dict)
+    writers: dict[str, Writer] = field(default_factory=dict)  # for the files that hold tensors
+    stale: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layout.size for layout in self.files.values())
+
+    def check(self, overwrite: bool) -> None:
+        """Raise what `write` would raise before it starts."""
+        atomic.check_targets(
+            [self.target.folder / name for name in (*self.stale, *self.files)], self.sources, overwrite
+        )
+        atomic.check_space(self.target.path, self.nbytes)
+
+    def write(self, overwrite: bool = False, executor: ExecutorLike = None) -> None:
+        names, layouts = list(self.files), list(self.files.values())
+        with atomic.atomic_files(
+            self.target.folder, names, self.sources, overwrite, self.nbytes, self.stale
+        ) as staging:
+            paths = [staging / name for name in names]
+            for path, layout in zip(paths, layouts, strict=True):
+                streaming.create_file(path, layout.size, layout.pieces)
+            streaming.write_listing(
+                Listing.join([layout.tensors for layout in layouts if len(layout.tensors)]),
+                np.concatenate([repeated(path, len(part.tensors)) for path, part in zip(paths, layouts, strict=True)]),
+                np.concatenate([layout.offsets for layout in layouts]),
+                executor,
+            )
+            for name, writer in self.writers.items():
+                writer.finish(staging / name, self.files[name], executor)
+
+    def open_written(self) -> Checkpoint:
+        folder, (name, layout) = LocalFolder(self.target.folder), next(reversed(self.files.items()))
+        if self.target.writer is HeaderlessWriter:
+            source, tensors = FileSource(self.target.path), layout.tensors
+            listing = Listing.stored(source, [Path(name).stem], [tensors.shapes[0]], [tensors.dtypes[0]], [0], name)
+            return Checkpoint(listing, HeaderlessWriter.name, folder=folder)
+        return open_folder(folder) if name == side_files.PIPELINE_INDEX else open_file(File.inside(folder, name))
+
+    def add_side_files(self, prefix: str, files: Mapping[str, bytes], sources: list[ByteSource]) -> None:
+        self.sources += sources
+        for name, data in files.items():
+            path = self.target.folder / prefix / name
+            # The folder's own licence stays, and so does a file that is right already: it may be the source's.
+            if not (os.path.isfile(path) and (side_files.LICENCE.fullmatch(name) or path.read_bytes() == data)):
+                self.files[prefix + name] = Layout.of_bytes(data)
+
+    def add_weights(self, checkpoint: Checkpoint, prefix: str, name: str, shard_bytes: int | None) -> None:
+        writer = self.target.writer(checkpoint)
+        shards = save_target.split_into_shards(checkpoint.listing, shard_bytes)
+        names = save_target.shard_file_names(name, len(shards))
+        try:
+            files = dict(zip(names, writer.lay_out(shards), strict=True))
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"{error.object!r:.200} is not valid Unicode. Rename it.") from None
+        self.writers |= {prefix + file: writer for file in files}
+        if len(shards) > 1 and isinstance(writer, SafetensorsWriter):
+            files[save_target.index_name(name)] = Layout.of_bytes(shard_index(shards, names))
+        elif len(shards) > 1:
+            files[names[0]] = files.pop(names[0])  # llama.cpp is given the first
+        self.files |= {prefix + file: layout for file, layout in files.items()}
+        if writer.can_shard:
+            earlier = save_target.earlier_files(self.target.folder / prefix, name)
+            self.stale += [prefix + file for file in earlier if file not in files]
+        self.notes += writer.notes()
+
+
+def check_profile(profile: str | None, writer: type[Writer]) -> None:
+    if profile not in (None, sdcpp.PROFILE):
+        raise ArgumentError(f'profile= takes "{sdcpp.PROFILE}", not {profile!r:.60}.')
+    if profile and writer is not SafetensorsWriter:
+        raise ArgumentError(f'profile="{profile}" is for safetensors files, and the target is {writer.name}.')
+
+
+def as_written(
+    checkpoint: Checkpoint, writer: type[Writer], profile: str | None, executor: ExecutorLike
+) -> tuple[Checkpoint, list[str]]:
+    """The checkpoint with the dtypes that the file will have, and notes on where they are not the store's."""
+    if profile:
+        return replace(checkpoint, listing=sdcpp.loadable_listing(checkpoint, executor)), []
+    listing, restored = runnable_listing(checkpoint) if writer is GgufWriter else (checkpoint.listing, [])
+    if not restored:
+        return checkpoint, []
+    note = f"Not narrowed, since llama.cpp would not run them: {plural(len(restored), 'tensor')} ({some(restored, 3)})."
+    return replace(checkpoint, listing=listing), [note]
+
+
+def plan_save(checkpoint: Checkpoint, target: Target, shard_bytes: int | None) -> SavePlan:
+    """Lay out `checkpoint`, which `as_written` gave. No tensor is read and nothing is written."""
+    require_whole(checkpoint)
+    listing = checkpoint.listing
+    streaming.require_writable(listing)
+    _check_dtypes(listing, target.writer(checkpoint))
+    plan = SavePlan(target, listing.sources())
+    if not listing.counted.all():
+        tied = listing.names[~listing.counted]
+        plan.notes.append(f"Tied to another tensor, and written as a copy of it: {some(tied, 3)}.")
+    if not target.is_folder:
+        plan.add_weights(checkpoint, "", target.path.name, shard_bytes)
+        return plan
+
+    components = side_files.pipeline_components(checkpoint)
+    parts = {"": checkpoint} if components is None else {f"{name}/": part for name, part in components.items()}
+    for prefix, part in parts.items():
+        if prefix and not len(part.listing):
+            plan.add_side_files(prefix, *side_files.component_files(part))
+            continue
+        plan.add_side_files(prefix, *side_files.side_files(part))
+        # accelerate refuses metadata that does not name a framework.
+        labelled = replace(part, metadata={"format": "pt", **part.metadata})
+        plan.add_weights(labelled, prefix, f"{side_files.weights_stem(part)}.safetensors", shard_bytes)
+    if components is not None and checkpoint.folder:
+        index = checkpoint.folder.source(side_files.PIPELINE_INDEX)
+        plan.files[side_files.PIPELINE_INDEX] = Layout.of_bytes(read_side_file(index))
+        plan.sources.append(index)
+    return plan
+
+
+def shard_limit(target: Target, max_shard_size: float | str | None, profile: str | None) -> int | None:
+    if max_shard_size is None:
+        return save_target.FOLDER_SHARD_BYTES if target.is_folder and not profile else None
+    if not target.writer.can_shard:
+        raise ArgumentError(f"max_shard_size= is for safetensors and GGUF, and the target is {target.writer.name}.")
+    return save_target.parse_size(max_shard_size)
+
+
+def save(
+    checkpoint: Checkpoint,
+    path: atomic.PathLike,
+    format: str | None = None,
+    profile: str | None = None,
+    max_shard_size: float | str | None = None,
+    overwrite: bool = False,
+    executor: ExecutorLike = None,
+) -> Checkpoint:
+    """Do what `Store.save` describes, and open the result."""
+    target = save_target.resolve_target(path, format)
+    check_profile(profile, target.writer)
+    limit = shard_limit(target, max_shard_size, profile)
+    plan = plan_save(as_written(checkpoint, target.writer, profile, executor)[0], target, limit)
+    plan.write(overwrite, executor)
+    return replace(plan.open_written(), name=os.fspath(path))
+
+
+def _check_dtypes(listing: Listing, writer: Writer) -> None:
+    for dtype in pd.unique(listing.dtypes):
+        if not writer.can_name(dtype):
+            names = listing.names[listing.dtypes == dtype]
+            raise ArgumentError(
+                f"The {writer.name} format has no {dtype}, the dtype of {plural(len(names), 'tensor')} "
+                f"({some(names, 3)}). {_way_out(dtype, names[0], writer)}"
+            )
+        if (partial := (listing.dtypes == dtype) & (listing.params % dtype.block_values != 0)).any():
+            raise ArgumentError(
+                f"{listing.names[partial][0]!r} has {listing.params[partial][0]:,} values of {dtype}, which do not "
+                'fill whole bytes. Cast it to "float8_e4m3fn".'
+            )
+
+
+def _way_out(dtype: DType, name: str, writer: Writer) -> str:
+    if dtype.is_floating:
+        other = " Or save as .gguf, which keeps the blocks." if dtype.kind == "block" and dtype.gguf else ""
+        return f'Use cast("float32") first, which changes no value, or cast("float16") for a smaller file.{other}'
+    choices = [wider for wider in map(dtypes.get, _WIDER.get(dtype.kind, ())) if writer.can_name(wider)]
+    if not choices:
+        return "Drop such tensors, or save in another format."
+    wider = next((wider for wider in choices if wider.bits > dtype.bits), choices[-1])
+    return f'Cast such tensors to {wider}, by name: cast({{{name!r}: "{wider}"}}).'

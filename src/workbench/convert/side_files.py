@@ -1,0 +1,125 @@
+"""What goes into a Hugging Face folder beside the weights: the config, the tokenizer and the like."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.convert.packed.settings import without_quantisation
+from workbench.core import dtypes
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.folders import Folder, read_side_file
+from workbench.core.listing import Listing
+from workbench.core.sources import ByteSource
+from workbench.formats.files import STANDARD_STEMS, stem_of
+from workbench.formats.writing import to_json
+
+CONFIG, PIPELINE_INDEX = "config.json", "model_index.json"
+_KEPT = re.compile(
+    r"(tokenizer|vocab|merges|chat_template|special_tokens_map|added_tokens|normalizer|modules|params|tekken)"
+    r"([._-].*)?\.(json|txt|jinja|model(\.v\d+)?)|\w+_config\.json|config_\w+\.json|[\w.-]+\.(model|spm|tiktoken|codes)"
+)
+_KEPT_FOLDER = re.compile(r"(\d+_(Pooling|Normalize)|additional_chat_templates)/")
+LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)(\.\w+)?")
+# Asked for by name, where a server cannot list its folder.
+_USUAL = (
+    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
+    *("preprocessor_config.json", "processor_config.json", "adapter_config.json"),
+)
+_OWN_STEMS = (  # loaders look for these by name; all other weights become "model"
+    *("diffusion_pytorch_model", "open_clip_model", "consolidated"),
+    *("adapter_model", "adapters", "pytorch_lora_weights"),
+)
+_MODEL_DTYPES = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
+
+
+def _source_stems(checkpoint: Checkpoint) -> set[str]:
+    return set(map(stem_of, set(checkpoint.listing.files))) - {""}
+
+
+def weights_stem(checkpoint: Checkpoint) -> str:
+    stems = _source_stems(checkpoint)
+    return next((stem for stem in _OWN_STEMS if stems == {stem}), "model")
+
+
+def side_files(checkpoint: Checkpoint) -> tuple[dict[str, bytes], list[ByteSource]]:
+    """The content of each side file by name, and the files that they were read from."""
+    folder, stems = checkpoint.folder, _source_stems(checkpoint)
+    has_own_config = checkpoint.format in ("gguf", "sbs")  # in other terms than those of the tensors' names
+    config = {} if has_own_config else checkpoint.config
+    sources: dict[str, ByteSource] = {}
+    # A file with a name of its own may lie among the side files of another model.
+    if folder is not None and (config or (stems and stems <= set(STANDARD_STEMS) and not has_own_config)):
+        sources = dict(_kept_files(folder, "auto_map" in config))
+    files = {name: read_side_file(source) for name, source in sources.items()}
+    if config:
+        true = true_config(config, checkpoint.listing)
+        stated = folder.find(CONFIG) if folder else None
+        is_same = folder is not None and stated is not None and folder.read_json(CONFIG) == true
+        files[CONFIG] = read_side_file(stated) if stated and is_same else f"{to_json(true, 2)}\n".encode()
+        sources |= {CONFIG: stated} if stated else {}
+    return files, list(sources.values())
+
+
+def _kept_files(folder: Folder, with_code: bool) -> Iterator[tuple[str, ByteSource]]:
+    """`with_code` takes the Python files too, for a model whose config names classes in them."""
+    for name in folder.entries() or _USUAL:
+        if _KEPT_FOLDER.fullmatch(name):
+            inside = folder.subfolder(name).entries()
+            yield from ((name + entry, folder.source(name + entry)) for entry in inside if not entry.endswith("/"))
+        elif (_KEPT.fullmatch(name) or LICENCE.fullmatch(name) or (with_code and name.endswith(".py"))) and (
+            source := folder.find(name)
+        ):
+            yield name, source
+
+
+def true_config(config: Mapping[str, Any], listing: Listing) -> dict[str, Any]:
+    """The config, with its dtype and quantisation entries as the tensors are now."""
+    weights = {dtype: int(listing.params[listing.dtypes == dtype].sum()) for dtype in set(listing.dtypes)}
+    has_codes = any(dtype not in _MODEL_DTYPES and dtype.bits <= 32 and dtype.kind != "bool" for dtype in weights)
+    plain = without_quantisation(config)
+    if has_codes and plain != config:
+        return dict(config)  # its dtype is the one to compute in, which the scales do not show
+    main = max((dtype for dtype in _MODEL_DTYPES if dtype in weights), key=weights.__getitem__, default=None)
+
+    def mended(settings: Mapping[str, Any]) -> dict[str, Any]:
+        kept = dict(settings)
+        for key, value in kept.items():
+            if key in ("dtype", "torch_dtype") and value is not None and main:
+                kept[key] = main.name
+            elif key.endswith("_config") and isinstance(value, Mapping):
+                kept[key] = mended(value)
+        return kept
+
+    return mended(plain)
+
+
+def pipeline_components(checkpoint: Checkpoint) -> dict[str, Checkpoint] | None:
+    """A diffusers pipeline's subfolders, each as a checkpoint of its own; None for any other checkpoint."""
+    folder, listing = checkpoint.folder, checkpoint.listing
+    if folder is None or "_class_name" not in checkpoint.config or PIPELINE_INDEX not in (entries := folder.entries()):
+        return None
+    owners = np.array([name.partition(".")[0] for name in listing.names], object)
+    names = [name for name in checkpoint.config if f"{name}/" in entries]
+    if not set(owners) <= set(names):
+        return None
+    components = {}
+    for name in names:
+        part, config = listing.take(owners == name), checkpoint.config[name]
+        components[name] = replace(
+            checkpoint,
+            listing=part.renamed(tensor.partition(".")[2] for tensor in part.names),
+            config=config if isinstance(config, Mapping) else {},
+            folder=folder.subfolder(name),
+        )
+    return components
+
+
+def component_files(component: Checkpoint) -> tuple[dict[str, bytes], list[ByteSource]]:
+    """The files of a pipeline's component that has no weights, such as its tokenizer or its scheduler."""
+    assert component.folder
+    sources = dict(_kept_files(component.folder, False))
+    return {name: read_side_file(source) for name, source in sources.items()}, list(sources.values())

@@ -1,0 +1,90 @@
+"""What a format's writer provides. A writer decides where bytes go; `convert.streaming` moves the tensors' own."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.dtypes import Array, DType
+from workbench.core.errors import FormatError
+from workbench.core.listing import Listing
+from workbench.core.scan import ExecutorLike
+from workbench.core.sources import FileSource
+from workbench.formats.base import File
+from workbench.formats.files import read_file
+
+
+class Layout(NamedTuple):
+    """One file: `pieces` are its headers, each with its offset, and `offsets` say where `tensors` go."""
+
+    size: int
+    pieces: Sequence[tuple[int, bytes]]
+    tensors: Listing
+    offsets: Array
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Layout":
+        return cls(len(data), [(0, data)], Listing.of({}), np.zeros(0, np.int64))
+
+
+class Writer(ABC):
+    name: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]]
+    can_shard: ClassVar[bool] = False
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    @abstractmethod
+    def can_name(self, dtype: DType) -> bool: ...
+
+    @abstractmethod
+    def lay_out(self, shards: Sequence[Listing]) -> list[Layout]:
+        """One file for each shard."""
+
+    def notes(self) -> list[str]:
+        """What the format will not keep, for the preview."""
+        return []
+
+    def finish(self, path: Path, layout: Layout, executor: ExecutorLike) -> None:
+        """Complete a file whose tensors are written, and raise unless it reads back as planned."""
+        found = read_file(File(FileSource(path), path.name))
+        expected, written = (
+            dict(zip(listing.names, zip(listing.shapes, listing.dtypes, strict=True), strict=True))
+            for listing in (layout.tensors, found.listing)
+        )
+        if found.damage or written != expected:
+            odd = next((name for name in expected if written.get(name) != expected[name]), None)
+            raise invalid(path, found.damage[0].message if found.damage else f"{odd!r} is not listed as it should be")
+
+
+def invalid(path: Path, why: object) -> FormatError:
+    return FormatError(f"{path.name} did not read back as it was written, so nothing was saved: {why}")
+
+
+def starts_of(sizes: Array) -> Array:
+    """Where each piece starts when pieces of these sizes lie end to end."""
+    return np.cumsum(sizes) - sizes
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON for any metadata or config; what JSON has no form for is written as its text."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {str(key): plain(inner) for key, inner in item.items()}
+        if isinstance(item, np.generic | np.ndarray):
+            return plain(item.tolist())
+        return list(map(plain, item)) if isinstance(item, list | tuple | set | frozenset) else item
+
+    return json.dumps(plain(value), indent=indent, default=str)
+
+
+def own_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The metadata, less the totals of a shard index, which a save works out afresh."""
+    totals = ("total_size", "total_parameters")
+    return {key: value for key, value in checkpoint.metadata.items() if key not in totals or isinstance(value, str)}

@@ -1,0 +1,111 @@
+import json
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import workbench as wb
+from tests import needs
+
+
+def folder_with(path, files):
+    for name, content in files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".safetensors"):
+            save_file(content, path / name)
+        else:
+            (path / name).write_text(json.dumps(content))
+    return path
+
+
+def names_in(path):
+    return {file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()}
+
+
+def config_in(path):
+    return json.loads((path / "config.json").read_text())
+
+
+WEIGHTS = {"w": np.ones((4, 4), "f4")}
+
+
+def test_a_folder_keeps_what_loaders_need_and_nothing_else(tmp_path):
+    kept = ["tokenizer.json", "spiece.model", "generation_config.json", "chat_template.jinja", "1_Pooling/config.json"]
+    left = ["trainer_state.json", "optimizer.pt", ".env", "train.py", "runs/config.json", "LICENSE"]
+    config = {"torch_dtype": "float32", "text_config": {"dtype": "float32"}, "name": "é"}
+    files = {"model.safetensors": WEIGHTS, "config.json": config, **{name: {} for name in kept + left}}
+    source, target = folder_with(tmp_path / "in", files), folder_with(tmp_path / "Qwen2.5-0.5B", {"LICENSE": "mine"})
+    saved = wb.open(source).cast("bfloat16").save(target)
+    assert names_in(target) == {"model.safetensors", "config.json", "LICENSE", *kept}
+    assert saved.config == {"torch_dtype": "bfloat16", "text_config": {"dtype": "bfloat16"}, "name": "é"}
+    assert (target / "LICENSE").read_text() == '"mine"'
+
+
+def test_a_file_of_its_own_takes_no_neighbours(tmp_path):
+    source = folder_with(tmp_path / "in", {"mine.safetensors": WEIGHTS, "tokenizer.json": {}, "config.json": {"a": 1}})
+    wb.open(source / "mine.safetensors").save(tmp_path / "out-1.5B")
+    assert os.listdir(tmp_path / "out-1.5B") == ["model.safetensors"]
+
+
+def test_converting_in_place_never_changes_the_source_s_config(tmp_path):
+    np.savez(tmp_path / "weights.npz", **WEIGHTS)
+    store = wb.open(folder_with(tmp_path, {"config.json": {"dtype": "float32"}, "tokenizer.json": {}}))
+    with pytest.raises(wb.WorkbenchError, match="config.json is one of the files being read"):
+        store.cast("float16").save(tmp_path, overwrite=True)
+    assert store.save(tmp_path).format == "safetensors"
+
+
+def test_quantisation_entries_follow_the_tensors(tmp_path):
+    packed = {"a.weight": np.ones((4, 4), ml_dtypes.float8_e4m3fn), "a.weight_scale": np.array(0.5, "f4")}
+    config = {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8"}}
+    store = wb.open(folder_with(tmp_path / "in", {"model.safetensors": packed, "config.json": config}))
+    assert store.save(tmp_path / "same").config == config
+    assert store.dequantize("float16").save(tmp_path / "plain").config == {"dtype": "float16"}
+
+
+def test_a_pipeline_keeps_its_subfolders(tmp_path):
+    files = {
+        "model_index.json": {
+            "_class_name": "Pipeline",
+            "unet": ["d", "U"],
+            "text": ["t", "T"],
+            "scheduler": ["d", "S"],
+        },
+        "unet/diffusion_pytorch_model.safetensors": WEIGHTS,
+        "unet/config.json": {"layers": 2},
+        "text/model.safetensors": WEIGHTS,
+        "text/config.json": {"dtype": "float32"},
+        "scheduler/scheduler_config.json": {},
+    }
+    saved = wb.open(folder_with(tmp_path / "in", files)).cast("float16").save(tmp_path / "out")
+    assert names_in(tmp_path / "out") == set(files) and config_in(tmp_path / "out" / "text") == {"dtype": "float16"}
+    assert saved.table["dtype"].to_dict() == {"text.w": "float16", "unet.w": "float16"}
+
+
+def test_an_adapter_keeps_its_name_and_config(tmp_path):
+    wb.open(needs.sample("lora/peft_gpt2")).cast("float16").save(tmp_path)
+    assert names_in(tmp_path) == {"adapter_model.safetensors", "adapter_config.json"}
+
+
+def test_a_module_becomes_a_folder_that_transformers_loads(tmp_path):
+    torch, transformers = needs.package("torch"), needs.package("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, tie_word_embeddings=True, **sizes))
+    wb.open(model).save(tmp_path)
+    loaded, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.tensor([[1, 2, 3]])
+    assert torch.equal(loaded(ids).logits, model(ids).logits)
+
+
+def test_transformers_generates_with_a_cast_and_resharded_smollm2(tmp_path):
+    torch, transformers = needs.package("torch"), needs.package("transformers")
+    source = needs.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    saved = wb.open(source).cast("float16").save(tmp_path, max_shard_size="100MB")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="auto")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert saved.table["file"].nunique() == 3 and model.dtype is torch.float16
+    output = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=1)
+    assert tokenizer.decode(output[0]).endswith("Paris")
+    for shard in set(saved.table["file"]):
+        (tmp_path / shard).unlink()

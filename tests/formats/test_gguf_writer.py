@@ -1,0 +1,76 @@
+import subprocess
+import warnings
+
+import gguf
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests import needs
+from tests.models.llama_gguf import quantize, write_llama
+from workbench.convert.rounding import QUANTISATIONS
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("gguf") / "llama.gguf")
+
+
+def completion(path):
+    command = [needs.program("llama-completion"), "-m", path, "-p", "the cat", "-n", "4", "--temp", "0", "-t", "1"]
+    done = subprocess.run([*command, "--no-warmup"], capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+def test_a_copy_is_the_same_to_the_byte(llama, tmp_path):
+    for source in (llama, quantize(llama, "Q4_K_M")):
+        wb.open(source).save(tmp_path / "copy.gguf", overwrite=True)
+        assert (tmp_path / "copy.gguf").read_bytes() == source.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["test-le-v3.gguf", "test-be-v3.gguf"])
+def test_alignment_and_typed_metadata_are_kept(tmp_path, name):
+    with warnings.catch_warnings(action="ignore"):  # of a repeated key
+        store = wb.open(needs.sample(f"gguf/{name}"))
+    saved = store.save(tmp_path / "a.gguf")
+    reader = gguf.GGUFReader(tmp_path / "a.gguf")
+    assert dict(saved.metadata) == dict(store.metadata) and reader.alignment == store.metadata["general.alignment"]
+    for tensor in reader.tensors:
+        np.testing.assert_array_equal(tensor.data, store[tensor.name].numpy())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", *QUANTISATIONS])
+def test_llama_cpp_runs_a_cast_model(llama, tmp_path, dtype):
+    saved = wb.open(llama).cast(dtype).save(tmp_path / "cast.gguf")
+    original = {tensor.name: tensor.data for tensor in gguf.GGUFReader(llama).tensors}
+    reader = gguf.GGUFReader(tmp_path / "cast.gguf")
+    for tensor in reader.tensors:
+        assert saved[tensor.name].dtype == ("float32" if "norm" in tensor.name else dtype)
+        assert tensor.data.tobytes() == gguf.quants.quantize(original[tensor.name], tensor.tensor_type).tobytes()
+    file_type = gguf.LlamaFileType(reader.fields["general.file_type"].contents())
+    assert saved["output.weight"].lazy.dtype.gguf in file_type.name
+    assert b"the cat" in completion(tmp_path / "cast.gguf")
+
+
+def test_llama_cpp_runs_split_files_and_they_join_again(llama, tmp_path):
+    saved = wb.open(llama).save(tmp_path / "m.gguf", max_shard_size="2MB")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"m-0000{n}-of-00003.gguf" for n in (1, 2, 3)]
+    assert completion(tmp_path / "m-00001-of-00003.gguf") == completion(llama)
+    saved.save(tmp_path / "joined.gguf")
+    assert (tmp_path / "joined.gguf").read_bytes() == llama.read_bytes()
+    wb.open(llama).save(tmp_path / "m.gguf", overwrite=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["joined.gguf", "m.gguf"]
+
+
+def test_any_store_becomes_a_plain_container(tmp_path):
+    arrays = {"ids": np.arange(3, dtype="i2"), "w": np.ones((2, 3, 5), "f2"), "x" * 70: np.ones(1)}
+    metadata = {"step": 7, "lr": 0.1, "ema": True, "note": "é", "betas": [1, 2], "general.alignment": "7"}
+    store = wb.open(arrays | metadata | {"scalar": np.array(1, "f4"), "empty": np.ones((0, 3), "f4")})
+    assert "plain container" in repr(store.preview(format="gguf")) and "63 bytes" in repr(store.preview(format="gguf"))
+    assert store.save(tmp_path / "all.gguf")["scalar"].shape == ()
+    store.select(list(arrays)).save(tmp_path / "a.gguf")
+    reader = gguf.GGUFReader(tmp_path / "a.gguf")
+    for tensor in reader.tensors:
+        np.testing.assert_array_equal(tensor.data, arrays[tensor.name], strict=True)
+    assert [reader.fields[key].contents() for key in list(metadata)[:5]] == [7, 0.1, True, "é", "[1, 2]"]
