@@ -1,0 +1,81 @@
+"""What a tensor's axes stand for, going by the sizes in the model's config."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from workbench.core.tiles import Shape
+
+_KEYS = {
+    "hidden": ("hidden_size", "n_embd", "d_model", "dim", "model_dim"),
+    "vocabulary": ("vocab_size", "padded_vocab_size"),
+    "intermediate": ("intermediate_size", "n_inner", "d_ff", "ffn_dim", "encoder_ffn_dim", "ff_hidden_dim"),
+    "expert width": ("moe_intermediate_size",),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
+    "positions": ("max_position_embeddings", "n_positions", "max_target_positions", "max_source_positions"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "kv heads": ("num_key_value_heads", "n_kv_heads", "num_kv_heads"),
+    "head size": ("head_dim", "d_kv"),
+    "query rank": ("q_lora_rank",),
+    "kv rank": ("kv_lora_rank",),
+    "rank": ("r",),
+}
+# These sizes are so often equal to another that they are used only where the name agrees.
+_NEEDS = {
+    "positions": re.compile(r"pos|wpe|attn\.bias|mask"),
+    "experts": re.compile(r"exp|router|gate|moe"),
+    "heads": re.compile(r"att"),
+    "kv heads": re.compile(r"att"),
+    "head size": re.compile(r"att"),
+    "rank": re.compile(r"lora"),
+}
+_QUERY = re.compile(r"(?<![a-z])(q|wq|query)(?![a-z])")
+_KEY_OR_VALUE = re.compile(r"(?<![a-z])(k|v|wk|wv|key|value)(?![a-z])")
+_OUTPUT = re.compile(r"(?<![a-z])(o|wo|out|output)(?![a-z])")
+
+
+def axis_labels(name: str, shape: Shape, config: Mapping[str, Any]) -> list[str]:
+    """A label for each axis, or "" where no size in the config fits.
+
+    >>> config = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+    >>> axis_labels("layers.0.self_attn.k_proj.weight", (192, 576), config)
+    ['3 kv heads × 64', 'hidden']
+    """
+    sizes, name = _sizes(_own_config(name, config)), name.lower()
+    meanings = {label: size for label, size in sizes.items() if label not in _NEEDS or _NEEDS[label].search(name)}
+    hidden, heads = sizes.get("hidden", 0), sizes.get("heads", 0)
+    head = sizes.get("head size") or (hidden // heads if heads else 0)
+    kv_heads = sizes.get("kv heads", heads)
+    queries, keys = (f"{heads} heads × {head}", heads * head), (f"{kv_heads} kv heads × {head}", kv_heads * head)
+    if "att" in name:
+        meanings |= dict([queries, keys, ("q, k and v", queries[1] + 2 * keys[1]), ("head size", head)])
+    meanings |= {"2 × intermediate": 2 * sizes.get("intermediate", 0), "4 × hidden": 4 * hidden}
+    labels = [next((label for label, known in meanings.items() if known == size > 1), "") for size in shape]
+
+    # Where the heads together are as wide as the hidden state, only the name tells the two axes apart.
+    if "att" in name and len(shape) in (1, 2) and "norm" not in name and "lora" not in name:
+        outputs = len(shape) - 1 if name.endswith("kernel") else 0
+        for pattern, (label, size), axis in ((_QUERY, queries, outputs), (_KEY_OR_VALUE, keys, outputs)):
+            if pattern.search(name) and shape[axis] == size and labels.count("hidden") == len(shape):
+                labels[axis] = label
+        if _OUTPUT.search(name) and shape == (hidden, queries[1]) == (queries[1], hidden):
+            labels[1 - outputs] = queries[0]
+    return labels
+
+
+def _own_config(name: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a pipeline's or a multimodal model's config that describes this tensor."""
+    if isinstance(component := config.get(name.partition(".")[0]), Mapping):
+        config = component
+    tower = "vision_config" if re.search(r"vision|visual", name) else "audio_config" if "audio" in name else None
+    own = config.get(tower or "text_config")
+    return own if isinstance(own, Mapping) else config
+
+
+def _sizes(config: Mapping[str, Any]) -> dict[str, int]:
+    return {
+        label: size
+        for label, keys in _KEYS.items()
+        for key in reversed(keys)
+        if type(size := config.get(key)) is int and size > 0
+    }

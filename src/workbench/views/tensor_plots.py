@@ -1,0 +1,101 @@
+"""Plots of one tensor's values. Importing this imports matplotlib."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colors, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from workbench.analysis.heatmap import Plane, shown_axes
+from workbench.analysis.histogram import histogram
+from workbench.core.arrays import LazyArray
+from workbench.core.errors import ArgumentError
+from workbench.core.scan import ExecutorLike
+from workbench.core.text import number, shape_text
+from workbench.views.colours import HEATMAP, INF_COLOUR, NAN_COLOUR
+from workbench.views.figures import label, new_figure
+
+_CELLS = (256, 384)  # fewer than the pixels, so that no cell is dropped
+_MOST_RINGS = 40
+_RAMPS: Any = HEATMAP["light"]
+_RAMP = colors.LinearSegmentedColormap.from_list("workbench", [*_RAMPS["negative"][:0:-1], *_RAMPS["positive"]])
+
+
+def tensor_figure(
+    name: str, array: LazyArray, labels: Sequence[str], kind: str | None, executor: ExecutorLike = None
+) -> Figure:
+    """The heatmap, the histogram, or with no `kind` both."""
+    if kind not in (None, "heatmap", "histogram"):
+        raise ArgumentError(f'A tensor plots as "heatmap" or "histogram", not as {kind!r:.60}.')
+    if not array.size:
+        raise ArgumentError(f"{name!r} has shape {shape_text(array.shape)}, so there are no values to plot.")
+    if kind is None:
+        figure, (left, right) = new_figure(9, 3.7, ncols=2, width_ratios=[7, 4])
+    else:
+        figure, left = new_figure(7, 4.2 if kind == "heatmap" else 3)
+        right = left
+    if kind != "histogram":
+        draw_heatmap(left, array, labels, executor)
+    if kind != "heatmap":
+        draw_histogram(right, histogram(array, executor=executor), array.size)
+    figure.suptitle(f"{label(name, 70)}   {label(shape_text(array.shape), 40)} {array.dtype}", fontsize=11)
+    return figure
+
+
+def draw_histogram(axes: Axes, bins: pd.DataFrame, size: int) -> None:
+    """Counts on a log scale, on which a lone outlier still has a bar."""
+    counts, edges = bins["count"].to_numpy(), np.append(bins["left"], bins["right"].iloc[-1])
+    axes.set_yscale("log")
+    axes.set_ylim(0.6, max(counts.max(), 10) * 1.5)
+    axes.stairs(counts, edges, fill=True)
+    left_out = size - counts.sum()
+    axes.set_xlabel("value" + (f" ({left_out:,} NaN or Inf left out)" if left_out else ""), fontsize=9)
+    axes.set_ylabel("count", fontsize=9)
+    axes.locator_params(axis="x", nbins=6)
+
+
+def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> None:
+    plane = Plane(array, executor=executor)
+    tile = plane.tile(_CELLS)
+    (rows, columns), (usual, peak) = np.multiply(tile.values.shape, tile.step), tile.colour_limits()
+    knee: Any = HEATMAP["knee"]
+    tail = np.log(peak) - np.log(usual) or 1
+
+    def along(values: Any) -> Any:
+        """As in the widget: linear up to the usual limit, then logarithmic up to the peak."""
+        sizes = np.abs(np.asarray(values, np.float64))
+        beyond = (np.log(np.maximum(sizes, usual)) - np.log(usual)) / tail
+        return np.sign(values) * (knee * (np.minimum(sizes, usual) / usual) + (1 - knee) * beyond)
+
+    placing: dict[str, Any] = {
+        "extent": (-0.5, columns - 0.5, rows - 0.5, -0.5),
+        "aspect": "auto",
+        "interpolation": "nearest",
+    }
+    image = axes.imshow(along(tile.values), _RAMP, vmin=-1, vmax=1, **placing)
+    for name, found, colour, marker in (
+        ("NaN", np.isnan(tile.values), NAN_COLOUR, "o"),
+        ("Inf", np.isinf(tile.values), INF_COLOUR, "s"),
+    ):
+        if found.any():
+            axes.imshow(np.ma.masked_equal(found, False), colors.ListedColormap([colour]), **placing)
+            y, x = ((np.argwhere(found)[: _MOST_RINGS * (found.sum() <= _MOST_RINGS)] + 0.5) * tile.step - 0.5).T
+            axes.plot(x, y, marker, color=colour, fillstyle="none", ms=10, mew=2, label=name, clip_on=False)
+            axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, fontsize=9, borderaxespad=0)
+    axes.set(xlim=(-0.5, plane.shape[1] - 0.5), ylim=(plane.shape[0] - 0.5, -0.5))
+    titles = ["", "", *(labels[axis] or f"axis {axis}" for axis in shown_axes(array.shape))][-2:]
+    for axis, title in zip((axes.yaxis, axes.xaxis), titles, strict=True):
+        axis.set_major_locator(ticker.MaxNLocator(6, integer=True) if title else ticker.NullLocator())
+        axis.set_label_text(label(title), fontsize=9)
+    if tile.values.size < array.size:
+        axes.set_title("each cell: the largest magnitude that it covers", loc="left", fontsize=8.5, color="#666")
+    axes.spines[:].set_visible(False)
+
+    bar = axes.figure.colorbar(image, ax=axes, pad=0.02, aspect=25)
+    ticks = sorted({-peak, -usual, 0.0, usual, peak})
+    bar.set_ticks(along(ticks), labels=[number(float(f"{tick:.3g}")) for tick in ticks], fontsize=8.5)
+    bar.ax.set_ylim(*along([-peak, peak]))
+    bar.ax.spines[:].set_visible(False)

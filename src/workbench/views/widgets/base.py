@@ -1,0 +1,88 @@
+"""What the widgets share: their script and styles, request and reply, and closing."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import anywidget
+import ipywidgets
+
+from workbench.core.errors import WorkbenchError
+from workbench.core.text import printable
+from workbench.views import html
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / name).read_text(encoding="utf-8")
+
+
+def script(*names: str) -> str:
+    """One JavaScript module: `shared.js`, then the named files beside it. There is no build step."""
+    return "\n".join(map(_asset, ("shared.js", *names)))
+
+
+def error_text(error: Exception) -> str:
+    """An error as a widget shows it."""
+    return printable(str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}", 1200)
+
+
+def close_widget(widget: ipywidgets.Widget) -> None:
+    """Close a widget with its layout, style and children, which ipywidgets would keep for ever."""
+    if isinstance(widget, Closing):
+        widget.close()
+    else:
+        _close_parts(widget)
+        widget.close()
+
+
+def _close_parts(widget: ipywidgets.Widget) -> None:
+    parts = [*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)]
+    for part in parts:
+        if isinstance(part, ipywidgets.Widget):
+            close_widget(part)
+
+
+class Closing(ipywidgets.Widget):
+    """A widget whose `close()` leaves nothing behind, and whose `repr` is one line."""
+
+    def close(self) -> None:
+        if self.comm is not None:
+            _close_parts(self)
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: a widget, which shows when the cell is run>"
+
+
+class Panel(Closing, ipywidgets.Box):
+    """Widgets under one CSS class of widgets.css: "wb-column", or "wb-split" for two that stack when narrow."""
+
+    def __init__(self, children: Sequence[ipywidgets.Widget], cls: str = "wb-column") -> None:
+        super().__init__(children=list(children), _dom_classes=[cls])
+
+
+class Answering(Closing, anywidget.AnyWidget):
+    """A widget whose script calls `ask(model, "rows", {...})` to run `_answer_rows(...)` here.
+
+    An answer is a dict; a value under "data" travels as binary. An error goes back to be shown in the widget.
+    """
+
+    _css = html.stylesheet() + "\n" + _asset("widgets.css")
+
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(**traits)
+        self.on_msg(_reply)
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The reply to a request from the browser."""
+        try:
+            reply = getattr(self, f"_answer_{request['ask']}")(**request.get("with", {}))
+        except Exception as error:  # Jupyter would only log it, and the widget would wait for ever
+            reply = {"error": error_text(error)}
+        return {"id": request.get("id"), **reply}
+
+
+def _reply(widget: Answering, request: dict[str, Any], _: object) -> None:
+    reply = widget.answer(request)
+    buffers = [reply.pop("data")] if "data" in reply else None
+    widget.send(reply, buffers)

@@ -1,0 +1,120 @@
+"""A table above a pane that shows the chosen row. Stores, diffs and diagnoses each bring their own pane."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import ipywidgets
+
+from workbench.core.arrays import LazyArray
+from workbench.core.scan import ExecutorLike
+from workbench.core.text import byte_size
+from workbench.views import html
+from workbench.views.html import Html
+from workbench.views.widgets.base import Panel, close_widget, error_text
+from workbench.views.widgets.heatmap import Heatmap
+from workbench.views.widgets.table import Table
+
+_UNASKED_REMOTE_BYTES = 100_000_000  # a click must not start a long download
+
+
+class Detail(NamedTuple):
+    """What the pane shows for one row."""
+
+    head: Html  # across the top, at once
+    side: Html | None = None  # beside the heatmap, at once
+    scanned: Callable[[], Html] | None = None  # under `side`, once it has read the values
+    array: LazyArray | None = None  # for the heatmap
+    labels: Sequence[str] = ()  # of the array's axes
+
+
+def _markup(*content: Html | None) -> str:
+    return html.tag("div", *content, cls="wb wb-widget")
+
+
+class DetailPane(Panel):
+    """Shows one `Detail` after another in the same few widgets."""
+
+    def __init__(self, hint: str = "", executor: ExecutorLike = None) -> None:
+        self._head, self._side = ipywidgets.HTML(_markup(html.tag("div", hint, cls="wb-quiet"))), ipywidgets.HTML()
+        self._fetch = ipywidgets.Button(layout={"display": "none", "width": "fit-content"})
+        self._fetch.on_click(lambda _: self._read())
+        self.heatmap = Heatmap(executor=executor)
+        self._detail: Detail | None = None
+        super().__init__([self._head, Panel([Panel([self._side, self._fetch]), self.heatmap], "wb-split")])
+
+    @property
+    def html(self) -> str:
+        """The markup now in the pane."""
+        return self._head.value + self._side.value
+
+    def show(self, detail: Detail) -> None:
+        self._detail, array = detail, detail.array
+        self._head.value = _markup(detail.head)
+        if array and array.nbytes > _UNASKED_REMOTE_BYTES and any(source.remote for source in array.sources()):
+            self._side.value = _markup(detail.side)
+            self.heatmap.show(None)
+            self._fetch.description, self._fetch.layout.display = f"Fetch {byte_size(array.nbytes)} and draw", None
+        else:
+            self._read()
+
+    def _read(self) -> None:
+        assert self._detail
+        _, side, scanned, array, labels = self._detail
+        self._fetch.layout.display = "none"
+        self.heatmap.show(array, labels)
+        self._side.value = _markup(side, html.tag("div", "Reading…", cls="wb-quiet") if scanned else None)
+        if scanned:
+            try:
+                self._side.value = _markup(side, scanned())
+            except Exception as error:  # Jupyter would only log it
+                self._side.value = _markup(side, html.banner("error", error_text(error)))
+                self.heatmap.show(None)
+
+
+class Explorer(Panel):
+    """`detail(label)` gives the pane for a row: a `Detail`, or any widget, which is closed when the next comes.
+
+    `select(labels)` makes `selection` from the ticked rows, or where none is ticked, from those that pass the filters.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        detail: Callable[[Any], Detail | ipywidgets.Widget],
+        select: Callable[[Any], Any] = list,
+        *,
+        heading: Html | None = None,
+        hint: str = "Click a row to look inside it.",
+        executor: ExecutorLike = None,
+    ) -> None:
+        self.table, self.pane = table, DetailPane(hint, executor)
+        self._detail, self._select = detail, select
+        super().__init__([*([ipywidgets.HTML(_markup(heading))] if heading else []), table, self.pane])
+        table.on_pick(self._pick)
+
+    @property
+    def selection(self) -> Any:
+        """The ticked rows, or where none is ticked, all that pass the filters."""
+        return self._select(self.table.selected)
+
+    @property
+    def current(self) -> Hashable | None:
+        """The label of the row in the pane."""
+        return self.table.current
+
+    def close(self) -> None:
+        if self.comm is not None:
+            self.pane.close()  # it may have made way for another widget
+        super().close()
+
+    def _pick(self, label: Hashable) -> None:
+        try:
+            detail = self._detail(label)
+        except Exception as error:  # Jupyter would only log it
+            detail = Detail(html.banner("error", error_text(error)))
+        *above, before = self.children
+        self.children = (*above, self.pane if isinstance(detail, Detail) else detail)
+        if before is not self.pane and before is not detail:
+            close_widget(before)
+        if isinstance(detail, Detail):
+            self.pane.show(detail)

@@ -1,0 +1,87 @@
+"""Filtering and sorting a table's rows, quickly enough to follow typing at 100,000 of them."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from workbench.core import selection
+from workbench.core.dtypes import Array
+from workbench.core.names import NameParts
+
+
+class Filter(NamedTuple):
+    """A box above a table: a menu where there are `choices`, and free text otherwise."""
+
+    key: str
+    hint: str
+    mask: Callable[[str], Array]  # from what was typed or chosen, to the rows that pass
+    choices: Sequence[str] = ()
+
+
+def text_filter(key: str, texts: "pd.Index[Any] | pd.Series[Any]", hint: str = "") -> Filter:
+    """Every word typed must occur, in any case. `*` in a word stands for anything."""
+
+    @cache
+    def lowered() -> list[str]:
+        return [str(text).lower() for text in texts.tolist()]
+
+    def mask(typed: str) -> Array:
+        rows: Sequence[int] = range(len(texts))
+        haystack = lowered()
+        for word in typed.lower().split():
+            pieces = [piece for piece in word.split("*") if piece]
+            for piece in sorted(pieces, key=len, reverse=True)[:1]:
+                rows = [row for row in rows if piece in haystack[row]]
+            if len(pieces) > 1:
+                match = re.compile(fnmatch.translate(f"*{'*'.join(map(glob.escape, pieces))}*")).match
+                rows = [row for row in rows if match(haystack[row])]
+        passed = np.zeros(len(texts), bool)
+        passed[np.array(rows, np.intp)] = True
+        return passed
+
+    return Filter(key, hint or f"Filter by {key}", mask)
+
+
+def choice_filter(key: str, column: "pd.Series[Any]") -> Filter:
+    codes, values = pd.factorize(column)
+    choices = [str(value) for value in values]
+    return Filter(key, f"Any {key}", lambda chosen: np.array([*(c == chosen for c in choices), False])[codes], choices)
+
+
+def shape_filter(key: str, column: "pd.Series[Any]") -> Filter:
+    """`4096` matches any axis, and `(*, 4096)` a whole shape. Rows with no shape never pass."""
+
+    def mask(typed: str) -> Array:
+        known, passed = column.notna().to_numpy(), np.zeros(len(column), bool)
+        passed[known] = selection.by_shape(SimpleNamespace(shapes=column.to_numpy()[known]), typed)  # type: ignore[arg-type]
+        return passed
+
+    return Filter(key, "Shape: 4096 or (*, 4096)", mask)
+
+
+def usual_filters(frame: pd.DataFrame) -> list[Filter]:
+    """By the index where it is text, and by the columns `dtype` and `shape` where there are such."""
+    is_text = frame.index.inferred_type in ("string", "empty")
+    filters = [text_filter(str(frame.index.name or "name"), frame.index)] if is_text else []
+    makers = {"dtype": choice_filter, "shape": shape_filter}
+    return filters + [make(key, frame[key]) for key, make in makers.items() if key in frame]
+
+
+def sort_keys(column: "pd.Index[Any] | pd.Series[Any]") -> Array:
+    """Floats that order a column: numbers by value, shapes axis by axis, text naturally. Missing values are NaN."""
+    if pd.api.types.is_numeric_dtype(column):
+        return column.to_numpy(np.float64, na_value=np.nan)
+    codes, distinct = pd.factorize(column.to_numpy(object))
+    values = distinct.tolist()
+    if all(isinstance(value, tuple) for value in values) or all(isinstance(value, int | float) for value in values):
+        order: Any = sorted(range(len(values)), key=values.__getitem__)
+    else:
+        order = NameParts([str(value) for value in values]).order
+    return np.append(np.argsort(order), np.nan)[codes]

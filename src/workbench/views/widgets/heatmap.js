@@ -1,0 +1,258 @@
+// The heatmap's controls. Pairs are [rows, columns] throughout, and a view is a [start, stop] for each.
+
+const LARGEST_CELL = [44, 72]; // pixels, where zooming in ends
+const STRIP = 64; // the height of a single row
+const HELP = "Drag or scroll to zoom · shift-drag to pan · double-click to reset";
+
+function slider(spec, axis, moved) {
+  const name = spec.labels[axis] || `axis ${axis}`;
+  const input = make("input", "", { type: "range", min: -1, max: spec.shape[axis] - 1, "aria-label": name });
+  const shown = make("output");
+  const follow = () => (shown.textContent = input.value < 0 ? `all ${grouped(spec.shape[axis])}` : input.value);
+  input.value = -1;
+  input.oninput = () => (follow(), moved(axis, Number(input.value)));
+  follow();
+  return make("label", "wb-slider", {}, make("span", "wb-quiet", {}, name), input, shown);
+}
+
+/** Everything for one array. Returns its element, and the function that redraws it. */
+function heatmap(model, spec, preferences) {
+  const axes = [...[null, null], ...spec.axes].slice(-2); // a vector has no row axis
+  const size = axes.map((axis) => (axis === null ? 1 : spec.shape[axis]));
+  const spare = spec.shape.map((_, axis) => axis).filter((axis) => !axes.includes(axis) && spec.shape[axis] > 1);
+  const titles = axes.map((axis) => (axis === null ? null : spec.labels[axis] || `axis ${axis}`));
+  const whole = () => size.map((length) => [0, length]);
+  const at = {}; // the position on each spare axis that is not reduced
+  const scene = { view: whole() };
+  let overview = null;
+  let tile = null;
+  let drag = null;
+  let pointer = null;
+  let asked = "";
+
+  const error = errorBanner();
+  const canvas = make("canvas", "", { tabIndex: 0, role: "img", "aria-label": "heatmap" });
+  const readout = make("span", "wb-readout");
+  const legend = make("span", "wb-legend");
+  const find = make("button", "wb-button", { onclick: findPeak }, "Find largest");
+  const reset = make("button", "wb-button", { onclick: () => look(whole()) }, "Reset");
+  const absolute = make("button", "wb-button", { title: "Colour by magnitude alone" }, "Magnitude");
+  absolute.onclick = () => ((preferences.magnitudes = !preferences.magnitudes), restyle());
+  const sliders = spare.map((axis) => slider(spec, axis, hold));
+  const tools = make("div", "wb-tools", {}, legend, find, absolute, reset);
+  const foot = make("div", "wb-foot", {}, readout);
+  const element = make("div", "", {}, tools, canvas, make("div", "wb-sliders", {}, ...sliders), foot, error.element);
+
+  function restyle() {
+    const [width, ratio] = [element.clientWidth, window.devicePixelRatio || 1];
+    if (!width) return;
+    const left = axes[0] === null ? 10 : 26 + 7 * String(size[0]).length;
+    const height = Math.min(spec.height, STRIP * size[0]);
+    scene.plot = { start: [10, left], size: [height, Math.max(width - left - 76, 40)] };
+    Object.assign(canvas, { width: Math.round(width * ratio), height: Math.round((height + 46) * ratio) });
+    canvas.style.height = `${height + 46}px`;
+    scene.context = Object.assign(canvas.getContext("2d"), { font: FONT });
+    scene.context.scale(ratio, ratio);
+    Object.assign(scene, { ink: getComputedStyle(element).color, colours: palette(spec.colours, isDark(element)) });
+    for (const each of new Set([overview, tile])) if (each) colour(each);
+    absolute.setAttribute("aria-pressed", preferences.magnitudes);
+    look(scene.view);
+  }
+
+  const colour = (each) => (each.image = colourTile(each, scene.colours, preferences.magnitudes));
+  const isWhole = (view) => view.every(([start, stop], side) => stop - start >= size[side]);
+
+  const fetchTile = oneAtATime(async () => {
+    const [rows, columns] = scene.view.map(([start, stop]) => [Math.floor(start), Math.ceil(stop)]);
+    const wanted = { version: spec.version, at: { ...at }, cells: scene.plot.size, rows, columns };
+    if (asked === JSON.stringify(wanted) || !element.isConnected) return;
+    asked = JSON.stringify(wanted);
+    canvas.setAttribute("aria-busy", true);
+    try {
+      const reply = await ask(model, "tile", wanted);
+      tile = { ...reply, at: wanted.at, values: new (reply.wide ? Float64Array : Float32Array)(reply.data) };
+      colour(tile);
+      if (isWhole([rows, columns])) describe((overview = tile));
+      error.show("");
+    } catch (failure) {
+      error.show(failure.message);
+    }
+    canvas.setAttribute("aria-busy", false);
+    draw();
+  });
+
+  function describe({ image: { marks } }) {
+    const kinds = [["nan", "NaN"], ["inf", "Inf"]].filter(([kind]) => marks[kind].length);
+    legend.replaceChildren(...kinds.map(([kind, name]) => make("span", `wb-${kind}`, { style: `--wb-tone: ${spec.colours[kind]}` }, name)));
+    find.textContent = `Find ${kinds[0]?.[1] ?? "largest"}`;
+  }
+
+  function draw() {
+    const { context, plot } = scene;
+    context.clearRect(0, 0, element.clientWidth, plot.size[0] + 46);
+    paintAxes(scene, titles);
+    if (tile) {
+      context.save();
+      context.beginPath();
+      context.rect(plot.start[1], plot.start[0], plot.size[1], plot.size[0]);
+      context.clip();
+      for (const each of new Set([overview, tile])) if (each) paintTile(scene, each);
+      paintValues(scene, tile);
+      if (drag?.to && !drag.pans) {
+        const box = [drag.from[1], drag.from[0], drag.to[1] - drag.from[1], drag.to[0] - drag.from[0]];
+        Object.assign(context, { fillStyle: "rgba(128, 128, 128, 0.3)", strokeStyle: scene.ink }).fillRect(...box);
+        context.strokeRect(...box);
+      }
+      context.restore();
+      paintMarks(scene, tile);
+      paintColourBar(scene, tile, preferences.magnitudes);
+    }
+    reset.disabled = isWhole(scene.view);
+    say();
+  }
+
+  /** The read-out: the cell under the pointer, as the index that would read it in Python. */
+  function say() {
+    const cell = tile && pointer?.map((pixel, side) => Math.floor((toPosition(scene, side, pixel) - tile.origin[side]) / tile.step[side]));
+    const inside = cell?.every((index, side) => index >= 0 && index < tile.shape[side]);
+    readout.classList.toggle("wb-quiet", !inside);
+    if (!inside) return (readout.textContent = tile || !error.element.hidden ? HELP : `Reading ${spec.size}…`);
+    const index = spec.shape.map((length, axis) => {
+      const side = axes.indexOf(axis);
+      if (side < 0) return String(tile.at[axis] ?? (length > 1 ? ":" : 0));
+      const start = tile.origin[side] + cell[side] * tile.step[side];
+      return tile.step[side] > 1 ? `${start}:${Math.min(start + tile.step[side], length)}` : String(start);
+    }).join(", ");
+    const value = tile.values[cell[0] * tile.shape[1] + cell[1]];
+    const verb = !index.includes(":") ? "=" : Number.isFinite(value) ? "peaks at" : "holds";
+    readout.textContent = `[${index}] ${verb} ${valueText(value, tile.wide ? 15 : 7)}`;
+  }
+
+  const shortest = (side) => Math.min(scene.plot.size[side] / LARGEST_CELL[side], size[side]);
+
+  function look(view) {
+    scene.view = view.map(([start, stop], side) => {
+      const length = clamp(stop - start, shortest(side), size[side]);
+      const first = clamp((start + stop - length) / 2, 0, size[side] - length);
+      return [first, first + length];
+    });
+    draw();
+    fetchTile();
+  }
+
+  /** Zoom about a pixel. Going in, the more crowded side goes first, so that a long thin matrix opens out. */
+  function zoom(factor, about = scene.plot.start.map((start, side) => start + scene.plot.size[side] / 2)) {
+    const crowding = scene.view.map(([start, stop], side) => (stop - start) / shortest(side));
+    look(scene.view.map(([start, stop], side) => {
+      const target = factor > 1 ? crowding[side] * factor : clamp(Math.max(...crowding) * factor, 1, crowding[side]);
+      const [fixed, scale] = [toPosition(scene, side, about[side]), target / crowding[side]];
+      return [fixed + (start - fixed) * scale, fixed + (stop - fixed) * scale];
+    }));
+  }
+
+  function pan(view, shares) {
+    look(view.map(([start, stop], side) => [start, stop].map((end) => end + shares[side] * (stop - start))));
+  }
+
+  function hold(axis, position) {
+    if (position < 0) delete at[axis];
+    else at[axis] = position;
+    overview = null;
+    fetchTile();
+  }
+
+  async function findPeak() {
+    try {
+      const { index } = await ask(model, "peak", { version: spec.version, at });
+      const centre = axes.map((axis) => (index[axis] ?? 0) + 0.5);
+      spare.forEach((axis, place) => {
+        const input = sliders[place].querySelector("input");
+        input.value = index[axis];
+        input.oninput();
+      });
+      look(centre.map((middle) => [middle, middle]));
+      pointer = centre.map((middle, side) => toPixel(scene, side, middle));
+      say();
+    } catch (failure) {
+      error.show(failure.message);
+    }
+  }
+
+  function place(event) {
+    const { top, left } = canvas.getBoundingClientRect();
+    return [event.clientY - top, event.clientX - left];
+  }
+  const inPlot = (point) => point.every((pixel, side) => pixel >= scene.plot.start[side] && pixel < scene.plot.start[side] + scene.plot.size[side]);
+
+  canvas.onpointerdown = (event) => {
+    if (event.button > 1) return;
+    drag = { from: place(event), view: scene.view, pans: event.shiftKey || event.button === 1 };
+    canvas.setPointerCapture(event.pointerId);
+  };
+  canvas.onmousedown = (event) => {
+    event.preventDefault(); // with shift held, the notebook would select cells
+    event.stopPropagation();
+    canvas.focus({ preventScroll: true });
+  };
+  canvas.onpointermove = (event) => {
+    pointer = inPlot(place(event)) ? place(event) : null;
+    if (!drag) return say();
+    drag.to = place(event);
+    if (drag.pans) pan(drag.view, drag.from.map((pixel, side) => (pixel - drag.to[side]) / scene.plot.size[side]));
+    else draw();
+  };
+  canvas.onpointerup = canvas.onpointercancel = () => {
+    const { from, to, pans } = drag ?? {};
+    drag = null;
+    if (!to || pans) return;
+    // A drag along one side only leaves the other as it is.
+    look(scene.view.map((span, side) => {
+      const ends = [from[side], to[side]].sort((a, b) => a - b);
+      return ends[1] - ends[0] < 5 ? span : ends.map((end) => clamp(toPosition(scene, side, end), ...span));
+    }));
+  };
+  canvas.onpointerleave = () => ((pointer = null), say());
+  canvas.ondblclick = () => look(whole());
+  canvas.addEventListener("wheel", (event) => {
+    // A notebook that is being scrolled past the heatmap goes on scrolling.
+    const passing = event.timeStamp - preferences.scrolledAt < 300 || (event.deltaY > 0 && isWhole(scene.view));
+    if (passing || !inPlot(place(event))) return;
+    event.preventDefault();
+    zoom(2 ** clamp((event.deltaY * (event.deltaMode ? 30 : 1)) / 200, -1, 1), place(event));
+  }, { passive: false });
+  const nudge = (...shares) => () => pan(scene.view, shares);
+  onKeys(canvas, {
+    ArrowUp: nudge(-0.2, 0),
+    ArrowDown: nudge(0.2, 0),
+    ArrowLeft: nudge(0, -0.2),
+    ArrowRight: nudge(0, 0.2),
+    "+": () => zoom(0.5),
+    "=": () => zoom(0.5),
+    "-": () => zoom(2),
+    0: () => look(whole()),
+  });
+  return { element, restyle };
+}
+
+function render({ model, el }) {
+  const root = frame("wb-heatmap");
+  const preferences = { magnitudes: false, scrolledAt: -Infinity }; // these outlast a change of array
+  let current = null;
+
+  function rebuild() {
+    const spec = model.get("_spec");
+    current = spec.shape ? heatmap(model, spec, preferences) : null;
+    root.replaceChildren(...(current ? [current.element] : []));
+    current?.restyle();
+  }
+
+  const noteScroll = (event) => event.target.contains(root) && (preferences.scrolledAt = event.timeStamp);
+  window.addEventListener("scroll", noteScroll, true);
+  el.append(root);
+  const stop = onRestyle(root, () => current?.restyle());
+  model.on("change:_spec", rebuild);
+  rebuild();
+  return () => (stop(), window.removeEventListener("scroll", noteScroll, true));
+}
+
+export default { render };

@@ -1,0 +1,89 @@
+// What every widget's script starts with. Text from a checkpoint only ever goes into text nodes and attributes.
+
+/** An element. A property whose name has a dash, and `role`, become attributes; strings become text. */
+function make(tag, className, properties = {}, ...children) {
+  const element = document.createElement(tag);
+  if (className) element.className = className;
+  for (const [key, value] of Object.entries(properties)) {
+    if (key.includes("-") || key === "role") element.setAttribute(key, value);
+    else element[key] = value;
+  }
+  element.append(...children);
+  return element;
+}
+
+/** A widget's outer element, inside which keys are ours and not the notebook's shortcuts. */
+function frame(className, ...children) {
+  return make("div", `wb wb-widget ${className}`, { "data-lm-suppress-shortcuts": "true" }, ...children);
+}
+
+/** Run the kernel's `_answer_<what>`. The reply's binary part, if any, is an ArrayBuffer under `data`. */
+function ask(model, what, details = {}) {
+  const id = Math.random().toString(36).slice(2);
+  return new Promise((resolve, reject) => {
+    function receive(reply, buffers) {
+      if (reply.id !== id) return;
+      model.off("msg:custom", receive);
+      if (reply.error) return reject(new Error(reply.error));
+      const view = buffers?.[0];
+      resolve({ ...reply, data: view?.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength) });
+    }
+    model.on("msg:custom", receive);
+    model.send({ id, ask: what, with: details });
+  });
+}
+
+/** Wrap async work so that calls made while it runs become one more run, and the kernel never has a queue. */
+function oneAtATime(work) {
+  let running = false;
+  let again = false;
+  return async () => {
+    again = true;
+    if (running) return;
+    running = true;
+    try {
+      while (again) {
+        again = false;
+        await work();
+      }
+    } finally {
+      running = false;
+    }
+  };
+}
+
+/** A banner for errors. `show("")` hides it. */
+function errorBanner() {
+  const element = make("div", "wb-banner wb-error", { hidden: true, role: "alert" });
+  const show = (message) => Object.assign(element, { textContent: message, hidden: !message });
+  return { element, show };
+}
+
+/** Call `actions[event.key]`, and keep that key from the page. */
+function onKeys(element, actions) {
+  element.addEventListener("keydown", (event) => {
+    if (!Object.hasOwn(actions, event.key) || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    event.stopPropagation();
+    actions[event.key](event);
+  });
+}
+
+/** Whether an element is on a dark theme, going by the colour of its text. */
+function isDark(element) {
+  const [red, green, blue] = (getComputedStyle(element).color.match(/[\d.]+/g) ?? []).map(Number);
+  return red + green + blue > 384;
+}
+
+/** Call `redraw` when the element is resized or the theme changes. Returns the function that stops it. */
+function onRestyle(element, redraw) {
+  const resizes = new ResizeObserver(redraw);
+  resizes.observe(element);
+  // A theme's styles load some time after it is chosen; widgets.css makes the change of colour a transition.
+  const recolour = (event) => event.propertyName === "color" && redraw();
+  element.addEventListener("transitionend", recolour);
+  return () => resizes.disconnect();
+}
+
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const grouped = (count) => count.toLocaleString("en-US");

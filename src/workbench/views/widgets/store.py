@@ -1,0 +1,66 @@
+"""The explorers of a store and of one tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis.axes import axis_labels
+from workbench.analysis.histogram import histogram
+from workbench.analysis.stats import array_stats
+from workbench.core.arrays import LazyArray
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.scan import ExecutorLike
+from workbench.views import html, overview, tensor
+from workbench.views.html import Html, tag
+from workbench.views.widgets.explorer import Detail, Explorer
+from workbench.views.widgets.table import Table
+
+_STATISTICS = ["std", "abs_max", "zeros", "nans", "infs"]
+
+
+def tensor_detail(name: str, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> Detail:
+    """A tensor's shape, statistics, histogram and heatmap."""
+    head = html_heading(name, tensor.facts_text(array))
+    drawing = tensor.shape_drawing(array.shape, labels)
+    if why := array.why_unreadable:
+        return Detail(head, tag("div", drawing, html.banner("note", f"The values cannot be read: {why}.")))
+
+    def scanned() -> Html:
+        stats = array_stats(array, executor)
+        bins = histogram(array, executor=executor, stats=stats)
+        return tag("div", tensor.statistics(stats, array.size), tensor.histogram_chart(bins))
+
+    return Detail(head, drawing, scanned, array, labels)
+
+
+def html_heading(title: object, subtitle: object) -> Html:
+    return tag("div", tag("b", title, cls="wb-title"), " ", tag("span", subtitle, cls="wb-quiet"), cls="wb-head")
+
+
+def store_explorer(
+    checkpoint: Checkpoint, select: Callable[[Any], Any], stats: pd.DataFrame | None, executor: ExecutorLike
+) -> Explorer:
+    listing = checkpoint.listing
+    frame, columns = listing.table, ["shape", "dtype", "params", "bytes"]
+    if stats is not None:
+        frame, columns = frame.assign(**{name: stats[name].array for name in _STATISTICS}), columns + _STATISTICS
+    if not listing.counted.all():
+        frame = frame.assign(
+            tied=(pd.Index(listing.ties).duplicated(keep=False) & pd.notna(listing.ties))[listing.order]
+        )
+        columns.append("tied")
+    if len(pd.unique(listing.files)) > 1:
+        columns.append("file")
+
+    def detail(name: str) -> Detail:
+        array = listing[name]
+        return tensor_detail(name, array, axis_labels(name, array.shape, checkpoint.config), executor)
+
+    figures = " · ".join(f"{value} {label}" for label, value in overview.totals(checkpoint).items())
+    heading = tag(
+        "div", html_heading(checkpoint.name or "Store", figures), *overview.findings(checkpoint, "error", "warning")
+    )
+    table = Table(frame, columns, tree="module", noun="tensor", ordered=True)
+    hint = "Click a tensor to see its statistics, histogram and heatmap."
+    return Explorer(table, detail, select, heading=heading, hint=hint, executor=executor)
