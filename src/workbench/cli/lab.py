@@ -1,0 +1,78 @@
+"""`workbench lab`"""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from workbench.core.errors import NotFoundError, require
+
+TOUR = "01-tour.ipynb"
+_COPIED = ".copied"  # the digest of every notebook that was ever copied here, one a line
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=Path("workbench-notebooks"),
+        help="where your copies of the notebooks are kept (default: ./workbench-notebooks)",
+    )
+    parser.epilog = "Any other argument, such as --no-browser or --port 8890, goes to JupyterLab."
+
+
+def shipped_notebooks() -> list[Path]:
+    """Those inside the installed package, or else those of the checkout that it runs from."""
+    package = Path(__file__).resolve().parents[1]
+    for folder in (package / "notebooks", package.parents[1] / "notebooks"):
+        if (folder / TOUR).is_file():
+            return sorted(folder.glob("*.ipynb"))
+    raise NotFoundError(f"The notebooks are not in {package}. Install tensor-workbench again.")
+
+
+def copy_notebooks(notebooks: list[Path], folder: Path) -> None:
+    """Add those that are missing, and update a copy only while it is exactly as it was once copied."""
+    folder.mkdir(parents=True, exist_ok=True)
+    record = folder / _COPIED
+    copied = set(record.read_bytes().split()) if record.exists() else set()
+    for notebook in notebooks:
+        content, target = notebook.read_bytes(), folder / notebook.name
+        if target.is_symlink():
+            continue
+        if target.exists() and (_digest(target.read_bytes()) not in copied - {_digest(content)}):
+            continue
+        partial = folder / f".{notebook.name}.part"  # half a notebook would pass for an edited one
+        partial.write_bytes(content)
+        with record.open("ab") as file:
+            file.write(_digest(content) + b"\n")
+        partial.replace(target)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def jupyter_command(folder: Path, passed_through: list[str]) -> list[str]:
+    """Jupyter keeps its own defaults: a token, and the loopback address. It refuses an option that is given twice."""
+    given = {word.partition("=")[0].rpartition(".")[2].lstrip("-").replace("-", "_") for word in passed_through}
+    ours = []
+    if not given & {"notebook_dir", "root_dir"}:
+        ours.append(f"--ServerApp.root_dir={folder}")
+        if "default_url" not in given:
+            ours.append(f"--LabApp.default_url=/lab/tree/{TOUR}")
+    if sys.platform != "win32" and os.geteuid() == 0 and "allow_root" not in given:
+        ours.append("--allow-root")  # in a container, root is often the only user
+    return [sys.executable, "-m", "jupyterlab", *ours, *passed_through]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    require("jupyterlab", "workbench lab", "jupyterlab 'ipywidgets>=8.1'")
+    folder = arguments.folder.expanduser().resolve()
+    copy_notebooks(shipped_notebooks(), folder)
+    print(f"Your notebooks are in {folder}", flush=True)
+    command = jupyter_command(folder, arguments.passed_through)
+    if sys.platform != "win32":
+        os.execv(command[0], command)  # so that Ctrl-C and every other signal go to Jupyter itself
+    return subprocess.call(command)

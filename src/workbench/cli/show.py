@@ -1,0 +1,46 @@
+"""`workbench show`"""
+
+import argparse
+
+import workbench as wb
+from workbench.cli import OK
+from workbench.cli.output import add_json, print_json
+from workbench.core.text import printable
+from workbench.views.html import text_table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a file, folder, glob, URL or hf://owner/name")
+    parser.add_argument("pattern", nargs="?", help="only the tensors whose names match, such as '*.mlp.*'")
+    parser.add_argument("--dtype", help="only the tensors of this dtype")
+    parser.add_argument("--shape", help="only the tensors of this shape: 4096 for any axis, or '(*, 4096)'")
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--summary", action="store_true", help="the module tree, with repeated layers folded")
+    view.add_argument("--stats", action="store_true", help="read every value, and add statistics")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    store = wb.open(arguments.source)
+    if (arguments.pattern, arguments.dtype, arguments.shape) != (None, None, None):
+        store = store.select(arguments.pattern, dtype=arguments.dtype, shape=arguments.shape)
+    table = store.summary() if arguments.summary else store.table
+    if arguments.stats:
+        table = table.join(store.stats().drop(columns=["layer", "module"]))
+    if arguments.json:
+        print_json(table)
+        return OK
+
+    from workbench.views.overview import one_line
+
+    if arguments.summary:
+        table = table.drop(columns=["depth", *["tied_to"] * (not table["tied_to"].any())])
+        table = table.assign(share=table["share"].map("{:6.1%}".format))
+    else:
+        table = table.drop(columns=["layer", "module", *["file"] * (table["file"].nunique() < 2)])
+    print(text_table(table, most=None))
+    print(f"\n{one_line(store.checkpoint)}")
+    for finding in store.checkpoint.findings:
+        if finding.severity == "note":
+            print(f"note: {printable(finding.message)}")
+    return OK

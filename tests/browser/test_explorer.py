@@ -1,0 +1,150 @@
+"""The explorer as a user meets it, in real JupyterLab."""
+
+import re
+
+import pytest
+
+from tests import needs
+
+expect = needs.package("playwright.sync_api").expect
+MARKUP = "<img src=x onerror=window.broken=1> $a$ and $b$"
+
+
+def rows(output):
+    return output.locator(".wb-rows .wb-row")
+
+
+def drawn(output):
+    """The heatmap's canvas, once its tile has come."""
+    canvas = output.locator("canvas")
+    expect(canvas).to_have_attribute("aria-busy", "false")
+    canvas.scroll_into_view_if_needed()
+    return canvas
+
+
+def nan_mark(canvas):
+    """The middle of the pixels in NaN's colour, on the page; None where there are none."""
+    return canvas.evaluate(
+        """(canvas) => {
+            const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+            const box = canvas.getBoundingClientRect(), scale = box.width / canvas.width;
+            let x = 0, y = 0, count = 0;
+            for (let at = 0; at < data.length / 4; at++) {
+                if (data[4 * at] !== 255 || data[4 * at + 1] !== 0 || data[4 * at + 2] !== 212) continue;
+                x += at % canvas.width + 0.5; y += Math.floor(at / canvas.width) + 0.5; count++;
+            }
+            return count ? [box.left + scale * x / count, box.top + scale * y / count] : null;
+        }"""
+    )
+
+
+def test_filter_click_zoom_to_a_nan_and_read_the_selection(notebook):
+    output = notebook.run(
+        "weights = np.random.default_rng(0).standard_normal((3000, 2000), np.float32)\n"
+        "weights[1234, 567] = np.nan\n"
+        "store = wb.open({**wb.example(), 'model.layers.6.mlp.up_proj.weight': weights})\n"
+        "explorer = store.explore()\nexplorer"
+    )
+    status, mouse = output.get_by_role("status"), notebook.page.mouse
+    expect(status).to_have_text("58 tensors")
+    output.get_by_label("name", exact=True).fill("mlp up")
+    expect(status).to_have_text("7 of 58 tensors")
+    output.get_by_label("shape", exact=True).fill("(*, 2000)")
+    expect(rows(output)).to_have_count(1)
+    rows(output).first.click()
+    expect(output.locator(".wb-alarm")).to_have_text("1")
+
+    canvas, readout = drawn(output), output.locator(".wb-readout")
+    notebook.screenshots("explorer-nan", output)
+    x, y = nan_mark(canvas)
+    mouse.move(x - 20, y - 15)
+    mouse.down()
+    mouse.move(x + 20, y + 15)
+    mouse.up()
+    for _ in range(4):
+        mouse.move(*nan_mark(drawn(output)))
+        mouse.wheel(0, -300)
+        notebook.page.wait_for_timeout(100)
+    mouse.move(*nan_mark(drawn(output)))
+    expect(readout).to_have_text("[1234, 567] = NaN")
+    notebook.screenshots("explorer-zoomed", output)
+    x, y = nan_mark(canvas)
+    mouse.move(x + 75, y)
+    index, value = re.fullmatch(r"(.*) = (.*)", readout.inner_text()).groups()
+    assert index != "[1234, 567]"
+    assert float(value) == pytest.approx(notebook.value(f"float(weights{index})"), rel=1e-6)
+
+    assert notebook.value("list(explorer.selection)") == ["model.layers.6.mlp.up_proj.weight"]
+    assert notebook.value("int(explorer.selection.stats()['nans'].sum())") == 1
+
+
+def test_the_keyboard_the_tree_and_sorting_at_100_000_rows(notebook):
+    output = notebook.run(
+        "small, large = np.ones(4, np.float32), np.ones((9, 9), np.float16)\n"
+        "names = (f'layers.{i // 1000}.experts.{i % 1000}.weight' for i in range(100_000))\n"
+        "explorer = wb.open({**dict.fromkeys(names, small), 'head.weight': large}).explore()\nexplorer"
+    )
+    keyboard, chosen = notebook.page.keyboard, output.locator(".wb-rows [aria-selected=true]")
+    output.get_by_label("name", exact=True).press("ArrowDown")
+    expect(chosen).to_contain_text("head.weight")
+    keyboard.press("End")
+    expect(output.locator(".wb-title").last).to_have_text("layers.99.experts.999.weight")
+    assert rows(output).count() < 15
+    for key in (" ", "ArrowUp", " "):
+        keyboard.press(key)
+    expect(output.get_by_role("status")).to_have_text("100,001 tensors · 2 ticked")
+    expect(output.locator(".wb-title").last).to_have_text("layers.99.experts.998.weight")
+    assert notebook.value("list(explorer.selection)") == [f"layers.99.experts.{n}.weight" for n in (998, 999)]
+
+    output.get_by_role("button", name="clear").click()
+    for _ in range(2):
+        output.get_by_role("columnheader", name="params").click()
+        notebook.page.wait_for_timeout(100)
+    expect(rows(output).first).to_contain_text("layers.0.experts.0.weight")
+    output.get_by_role("treeitem", name="head.weight").press("Enter")
+    expect(output.get_by_role("status")).to_have_text("1 of 100,001 tensors")
+    output.get_by_label("dtype").select_option("float32")
+    expect(output.get_by_text("No tensor matches.")).to_be_visible()
+
+
+def test_names_stay_text(notebook):
+    static = notebook.run(f"store = wb.open({{{MARKUP!r}: np.eye(3)}})\ndisplay(store, store[{MARKUP!r}])")
+    output = notebook.run("store.explore()")
+    rows(output).first.click()
+    drawn(output)
+    expect(static.get_by_text(MARKUP)).to_have_count(2)
+    expect(output.get_by_text(MARKUP)).to_have_count(3)  # in the tree, the table and the pane
+    assert static.locator("img, mjx-container").count() == output.locator("img, mjx-container").count() == 0
+    assert notebook.page.evaluate("window.broken") is None
+
+
+def test_sliders_and_find_in_a_narrow_window(notebook):
+    notebook.resize(620)
+    output = notebook.run(
+        "experts = np.random.default_rng(0).standard_normal((8, 300, 500), np.float32)\n"
+        "experts[5, 20, 30], experts[2, 200, 300] = np.nan, -np.inf\n"
+        "wb.open({'experts': experts}).explore()"
+    )
+    rows(output).first.click()
+    assert nan_mark(drawn(output))
+    expect(output.locator(".wb-legend span")).to_have_text(["NaN", "Inf"])
+    assert output.evaluate(
+        "(area) => [...area.querySelectorAll('.wb-widget')].every((w) => w.scrollWidth <= area.clientWidth)"
+    )
+    notebook.screenshots("explorer-narrow", output)
+    output.get_by_role("slider").fill("2")
+    expect(output.locator(".wb-legend span")).to_have_text(["Inf"])
+    assert nan_mark(drawn(output)) is None
+    output.get_by_role("button", name="Find Inf").click()
+    expect(output.locator(".wb-readout")).to_have_text("[2, 200, 300] = -Inf")
+
+
+def test_an_error_in_the_kernel_shows_in_the_widget(notebook, tmp_path):
+    path = str(tmp_path / "weights.npy")
+    output = notebook.run(f"np.save({path!r}, np.ones((4000, 2000), np.float32))\nwb.open({path!r}).explore()")
+    rows(output).first.click()
+    canvas = drawn(output)
+    (tmp_path / "weights.npy").unlink()
+    canvas.press("+")
+    output.get_by_role("button", name="Find largest").click()
+    expect(output.get_by_role("alert")).to_contain_text("Reopen it with wb.open()")

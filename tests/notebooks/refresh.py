@@ -1,0 +1,44 @@
+"""Run notebooks and keep only their static outputs: `python -m tests.notebooks.refresh notebooks/01-tour.ipynb`."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
+
+
+def is_passing(output):
+    """Widgets, progress bars among them, mean nothing without the kernel; nor does a bar that is drawn as text."""
+    return WIDGET in output.get("data", {}) or "\r" in output.get("text", "")
+
+
+def clean(notebook):
+    kept = {key: value for key, value in notebook.metadata.items() if key == "workbench"}
+    notebook.metadata = nbformat.from_dict({"kernelspec": KERNEL, "language_info": {"name": "python"}, **kept})
+    for number, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{number}"
+        cell.metadata = nbformat.from_dict({key: value for key, value in cell.metadata.items() if key == "tags"})
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if not is_passing(output)]
+    return notebook
+
+
+def refresh(path):
+    notebook = nbformat.read(path, 4)
+    notebook.nbformat_minor = 5
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"kernel_name": "python3", "store_widget_state": False, "coalesce_streams": True}
+        NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options).execute()
+    nbformat.write(clean(notebook), path)
+    print(f"{path}: {path.stat().st_size // 1000} kB")
+
+
+if __name__ == "__main__":
+    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
+    for name in sys.argv[1:]:
+        refresh(Path(name))
