@@ -1,5 +1,6 @@
 """Raw little-endian values with no header, described by the caller."""
 
+import operator
 from collections.abc import Sequence
 from math import prod
 from pathlib import PurePosixPath
@@ -30,7 +31,12 @@ def read(file: File, dtype: Any, shape: int | Sequence[int] | None) -> Checkpoin
     kind = dtypes.get(dtype)
     if kind.kind == "block" and not kind.unpack:
         raise ArgumentError(f"{kind} values need the scale that their .sbs file holds, so they cannot be headerless.")
-    sizes = [-1] if shape is None else [int(side) for side in np.atleast_1d(shape)]
+    if isinstance(dtype, np.dtype) and dtype.byteorder == ">":
+        raise ArgumentError(f"Headerless values are read as little-endian. Load {where} with numpy.fromfile instead.")
+    try:
+        sizes = [-1] if shape is None else [operator.index(side) for side in np.atleast_1d(shape)]
+    except (TypeError, ValueError):
+        raise ArgumentError(f"shape= takes whole numbers, such as (-1, 896), not {shape!r:.100}.") from None
     if sizes.count(-1) > 1 or min(sizes, default=0) < -1:
         raise ArgumentError(f"Shape {shape_text(sizes)} may have one -1, and no other negative size.")
 

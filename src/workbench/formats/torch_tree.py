@@ -35,8 +35,8 @@ _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _SCRIPT_NOISE = ("training", "_is_full_backward_hook")
 # Names that need no mention: dtypes, storage classes, layers, and the plumbing that the handlers below consume.
 _FAMILIAR = re.compile(
-    r"torch\.(\w+|(cuda|storage)\.\w*Storage|nn\.(modules|parameter)\..*|serialization\._get_layout)|__torch__\..*"
-    r"|numpy\.(dtype|ndarray)|ml_dtypes\.\w+|collections\.\w+"
+    r"torch\.((cuda\.|storage\.)?\w*Storage|(b?float|q?u?int|complex)\d\w*|bool|device|Tensor|per_\w+_affine"
+    r"|nn\.modules\.\w+\.[A-Z]\w*|serialization\._get_layout)|__torch__\..*|numpy\.(dtype|ndarray)|ml_dtypes\.\w+"
 )
 _TYPICAL_NAME = 128  # characters; a longer name counts as several steps
 
@@ -89,13 +89,11 @@ class Tree:
         self._used: set[str] = set()
         self._visit(pickle.root, name)
         self._embedded.clear()
-        self._foreign.update(dict.fromkeys(path for path in pickle.names if not self._is_familiar(path)))
+        self._foreign |= {
+            path: None for path in pickle.names if path not in _HANDLERS and not _FAMILIAR.fullmatch(path)
+        }
         if len(self._used) < len(pickle.references):
             self._unlisted += len(storages(pickle).keys() - self._used)
-
-    @staticmethod
-    def _is_familiar(path: str) -> bool:
-        return path in _HANDLERS or (_FAMILIAR.fullmatch(path) is not None and path != "torch.load")
 
     def notes(self) -> Iterator[Finding]:
         if self._foreign:
