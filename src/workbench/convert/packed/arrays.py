@@ -22,7 +22,7 @@ _NO_TABLE = np.empty(0, np.float32)
 class BitFields(LazyArray):
     """`count` unsigned fields of `bits` bits from each row's bytes, low bits first.
 
-    `order` gives, for each of eight values in a row, which of their eight fields holds it.
+    `order` gives, for each of eight values in a row, which of their eight fields holds it, where `bits` is under 8.
     """
 
     dtype = UINT8
@@ -43,13 +43,22 @@ class BitFields(LazyArray):
         items = slice(first * bits // item, min(-(-last * bits // item), packed.shape[-1]))
         data = packed.encoded((*box[:-1], items)).reshape(-1, tiles.extents((items,))[0] * item)
         data = data[:, first * bits % item :][:, : (last - first) * bits]
-        padded = np.empty((len(data), (last - first) * bits + 8), np.uint8)  # each word is loaded as eight bytes
-        padded[:, : data.shape[1]] = data
-        words = np.ndarray((len(data), last - first), "<u8", padded, 0, (padded.shape[1], bits)).copy()
+        codes = data if bits == 8 else self._spread(data, last - first)
+        skipped = box[-1].start % 8
+        return codes[:, skipped : skipped + sizes[-1]].reshape(sizes)
+
+    def _spread(self, data: Array, count: int) -> Array:
+        """A byte for each field, from rows of `count` times eight fields. Their last bytes may be missing."""
+        bits = self.bits
+        if bits.bit_count() == 1 and data.shape[1] == count * bits:
+            words = data.view(f"<u{bits}").astype(np.uint64)
+        else:
+            padded = np.empty((len(data), count * bits + 8), np.uint8)  # each word is loaded as eight bytes
+            padded[:, : data.shape[1]] = data
+            words = np.ndarray((len(data), count), "<u8", padded, 0, (padded.shape[1], bits)).copy()
         shifts, mask = np.array(self.order, np.uint64) * np.uint64(bits), np.uint64((1 << bits) - 1)
         kernels.run(kernels.spread_fields, 8 * words.size, words.reshape(-1), shifts, mask)
-        skipped = box[-1].start % 8
-        return words.view(np.uint8).reshape(*sizes[:-1], -1)[..., skipped : skipped + sizes[-1]]
+        return words.view(np.uint8)
 
     def tile(self, values: int) -> Shape:
         each = max(1, int(self.parts[0].dtype.bits) // self.bits)
