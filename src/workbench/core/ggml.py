@@ -38,5 +38,5 @@ def decode(name: str, data: Array) -> Array:
 def decode_compiled(name: str, blocks: Array, block_values: int) -> Array:
     kernels = import_module("workbench.core." + ("ggml_grid_kernels" if name in _GRID_TYPES else "ggml_kernels"))
     out = np.empty(len(blocks) * block_values, np.float32)
-    getattr(kernels, name.lower())(np.require(blocks, requirements="CW").reshape(-1), out)
+    getattr(kernels, name.lower())(np.require(blocks, requirements=["C", "W"]).reshape(-1), out)
     return out

@@ -77,7 +77,7 @@ class Field:
         """`count` values from `at` on, and where they end. Each number's bytes are reversed in `swapped`."""
         data, items = self.data, []
         if kind in NUMBER_TYPES:
-            numbers = np.frombuffer(data, NUMBER_TYPES[kind].newbyteorder(self.order), count, at)  # type: ignore[call-overload]
+            numbers = np.frombuffer(data, NUMBER_TYPES[kind].newbyteorder(self.order), count, at)  # type: ignore[arg-type]
             if swapped:
                 swapped[at : at + numbers.nbytes] = numbers.byteswap().tobytes()
             return numbers.tolist(), at + numbers.nbytes

@@ -115,7 +115,7 @@ class Scaled(LazyArray):
             terms = np.empty((3, *tiles.extents(grid)), np.float32)
             for place, term in enumerate(self.terms):
                 terms[place] = term.values(grid) if isinstance(term, LazyArray) else term
-            codes = np.require(self.codes.read(box), requirements="CW").view(np.uint8).reshape(-1, sizes[-1])
+            codes = np.require(self.codes.read(box), requirements=["C", "W"]).view(np.uint8).reshape(-1, sizes[-1])
             table = self._table()
         rows = np.zeros((), np.intp)
         for numbers, count in zip(blocks, terms.shape[1:], strict=False):

@@ -1,6 +1,7 @@
 """How a family of schemes describes its tensors, and one quantised module as that family sees it."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench.convert.packed.settings import Options, Settings
@@ -35,7 +36,8 @@ class Layout(NamedTuple):
     flips_conv1d: bool = False  # GPT-2's (in, out) matrices were transposed before they were quantised
 
 
-class Module(NamedTuple):
+@dataclass(slots=True)
+class Module:
     layout: Layout
     prefix: str
     listing: Listing
@@ -69,7 +71,7 @@ class Module(NamedTuple):
         row = self.listing.rows.get(self.prefix + ending)
         return None if row is None else self.listing.array(row)
 
-    def __getitem__(self, ending: str) -> LazyArray:  # type: ignore[override]
+    def __getitem__(self, ending: str) -> LazyArray:
         if (array := self.get(ending)) is None:
             raise FormatError(f"{self.prefix + ending!r} is missing. Select whole modules, or dequantise first")
         return array
