@@ -44,7 +44,9 @@ def make_config(kind, **changes):
             return hf.Gemma3TextConfig(**SLIDING | changes)
         case "griffin":
             sizes = {key: size for key, size in TEXT.items() if key not in ("head_dim", "max_position_embeddings")}
-            return hf.RecurrentGemmaConfig(**sizes | {"intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1} | changes)
+            return hf.RecurrentGemmaConfig(
+                **sizes | {"intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1} | changes
+            )
         case "gemma3_vision":
             return hf.Gemma3Config(text_config=SLIDING | changes, vision_config=VISION, mm_tokens_per_image=4)
     text = make_config({"paligemma": "gemma", "paligemma2": "gemma2"}[kind], **changes).to_dict()

@@ -79,7 +79,7 @@ def draft(checkpoint: Checkpoint, given: ModelConfig | None = None, dialect: str
     traces = trace_all(naming, config, chosen, chosen == "early")
     targets = [_judge(checkpoint, entry, trace) for entry, trace in traces]
     leftovers = find_leftovers(naming, config, (trace for _, trace in traces))
-    findings += [*_tensor_findings(config, targets, leftovers), *_model_findings(config, naming)]
+    findings += [*_tensor_findings(config, targets, leftovers), *_model_findings(config, naming, chosen)]
     return Draft(checkpoint, config, origin, chosen, naming, targets, leftovers, findings)
 
 
@@ -194,7 +194,7 @@ def _tensor_findings(config: ModelConfig, targets: list[Target], leftovers: list
     return findings
 
 
-def _model_findings(config: ModelConfig, naming: Naming) -> list[Finding]:
+def _model_findings(config: ModelConfig, naming: Naming, dialect: Dialect) -> list[Finding]:
     findings, layer = [], config.layers[0]
     widths = {"vocab_size": config.vocab_size, "model_dim": config.model_dim, "ff_hidden_dim": layer.ff_hidden_dim}
     unfit = [f"{name} {size:,} is no multiple of 4" for name, size in widths.items() if size % 4]
@@ -204,6 +204,9 @@ def _model_findings(config: ModelConfig, naming: Naming) -> list[Finding]:
         findings.append(Finding("warning", "config", f"gemma.cpp will refuse to run this model: {'; '.join(unfit)}."))
     if config.family == "gemma3" and not config.use_global_timescale:
         message = "The config lacks use_global_timescale, so newer gemma.cpp will give global layers the wrong RoPE."
+        findings.append(Finding("note", "config", message))
+    if dialect == "current" and layer.heads == layer.kv_heads:
+        message = 'gemma.cpp no longer supports as many kv_heads as heads; release v0.1.4 does, with dialect="early".'
         findings.append(Finding("note", "config", message))
     if isinstance(naming, Flax) and layer.ff_hidden_dim == config.model_dim:
         order = "(2, ff_hidden_dim, model_dim)" if layer.optimized_gating else "(2, model_dim, ff_hidden_dim)"
