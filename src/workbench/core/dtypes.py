@@ -85,6 +85,8 @@ class DType:
         codes = np.arange(1 << 8 * self.carrier.itemsize, dtype=f"u{self.carrier.itemsize}")
         if self is BFLOAT16:
             return self.values(codes)
+        if self.name in _SMALL_FLOATS:
+            return _small_float_values(*_SMALL_FLOATS[self.name])
         return codes.view(self.raw_type).astype(np.float32)
 
     def nbytes(self, count: Any) -> Any:
@@ -110,9 +112,25 @@ class DType:
         return flat
 
 
+# Mantissa bits, exponent bias and the magnitudes that are not finite, for the types that large checkpoints use:
+# importing ml_dtypes for them would double the time to a first result.
+_SMALL_FLOATS = {"float8_e4m3fn": (3, 7, [np.nan]), "float8_e5m2": (2, 15, [np.inf, np.nan, np.nan, np.nan])}
+
+
+def _small_float_values(mantissa_bits: int, bias: int, not_finite: list[float]) -> Array:
+    exponent, mantissa = np.divmod(np.arange(128 - len(not_finite)), 1 << mantissa_bits)
+    finite = np.ldexp((exponent > 0) + mantissa / (1 << mantissa_bits), np.maximum(exponent, 1) - bias)
+    magnitudes = np.append(finite, not_finite).astype(np.float32)
+    return np.concatenate([magnitudes, -magnitudes])
+
+
 def _unpack_nibbles(data: Array) -> Array:
     """Two values a byte, the low nibble first."""
     return np.stack([data & 15, data >> 4], axis=-1).reshape(-1)
+
+
+def _unpack_signed_nibbles(data: Array) -> Array:
+    return (_unpack_nibbles(data) << 4).view(np.int8) >> 4
 
 
 def _plain(name: str, kind: Kind, safetensors: str | None, onnx: int | None, gguf: str | None = None) -> DType:
@@ -155,6 +173,8 @@ TABLE: dict[str, DType] = {
         _float8("float8_e3m4", None, None),
         _float8("float8_e4m3b11fnuz", None, None),
         DType("float4_e2m1fn", "float", 1, "uint8", 2, "F4", None, 23, unpack=_unpack_nibbles),
+        DType("uint4", "int", 1, "uint8", 2, onnx=21, unpack=_unpack_nibbles),
+        DType("int4", "int", 1, "int8", 2, onnx=22, unpack=_unpack_signed_nibbles),
         _float6("float6_e2m3fn", "F6_E2M3"),
         _float6("float6_e3m2fn", "F6_E3M2"),
         # gemma.cpp's encodings. Each tensor has a scale of its own, so the .sbs reader decodes them.

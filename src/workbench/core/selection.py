@@ -27,7 +27,7 @@ def select(listing: Listing, pattern: Selector = None, dtype: Any = None, shape:
     if dtype is not None:
         mask &= by_dtype(listing, dtype)
     if shape is not None:
-        mask &= by_shape(listing, shape)
+        mask &= by_shape(listing.shapes, shape)
     return mask
 
 
@@ -82,7 +82,7 @@ def by_dtype(listing: Listing, wanted: Any) -> Array:
     return pd.Index(listing.dtype_names, dtype=object).isin(names)
 
 
-def by_shape(listing: Listing, wanted: ShapeFilter) -> Array:
+def by_shape(column: Array, wanted: ShapeFilter) -> Array:
     """A number matches any axis. A shape matches axis by axis, with `*`, None or -1 for any size."""
     sizes = _parse_shape(wanted)
 
@@ -91,7 +91,7 @@ def by_shape(listing: Listing, wanted: ShapeFilter) -> Array:
             return sizes in shape
         return len(shape) == len(sizes) and all(want in (-1, size) for want, size in zip(sizes, shape, strict=True))
 
-    codes, shapes = pd.factorize(listing.shapes)
+    codes, shapes = pd.factorize(column)
     return np.array([fits(shape) for shape in shapes], bool)[codes]
 
 

@@ -15,7 +15,7 @@ from workbench.formats.base import File
 from workbench.formats.files import SHARD, STANDARD_STEMS, shard_set, stem_of
 
 # Names only narrow down and rank the candidates; a file's format is always told from its bytes.
-_WEIGHT_SUFFIXES = (
+WEIGHT_SUFFIXES = (
     *(".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".npy", ".gguf", ".sbs", ".msgpack"),
     *(".onnx", ".axmodel", ".h5", ".ot", ".tflite"),
 )
@@ -60,9 +60,9 @@ def _candidates(folder: Folder, entries: Sequence[str]) -> list[str]:
     names = [name for name in entries if not name.endswith("/") and not _TRAINING_STATE.search(name)]
     indexes = [name for name in names if _INDEX.fullmatch(name) and not name.startswith(".")]
     names = [name for name in names if not _SIDE_FILE.search(name)]
-    weights = [name for name in names if name.endswith(_WEIGHT_SUFFIXES)]
+    weights = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
     if not indexes and not any(stem_of(name) in STANDARD_STEMS for name in weights):
-        unknown = islice((name for name in names if not name.endswith(_WEIGHT_SUFFIXES)), _MOST_PROBED)
+        unknown = islice((name for name in names if not name.endswith(WEIGHT_SUFFIXES)), _MOST_PROBED)
         sources = {name: source for name in unknown if (source := folder.find(name))}
         weights += [name for name, source in sources.items() if registry.format_of(File(source, name, folder))]
     sets = {shard_set(name): name for name in reversed(weights)}
@@ -84,7 +84,7 @@ def _rank(name: str) -> tuple[int, ...]:
     stem, parts = stem_of(name), _family(name)
     standard = STANDARD_STEMS.index(stem) if stem in STANDARD_STEMS else len(STANDARD_STEMS)
     role = (standard >= STANDARD_STEMS.index("adapter_model")) + (stem not in STANDARD_STEMS)
-    suffix = next((n for n, suffix in enumerate(_WEIGHT_SUFFIXES) if suffix[1:] in parts), len(_WEIGHT_SUFFIXES))
+    suffix = next((n for n, suffix in enumerate(WEIGHT_SUFFIXES) if suffix[1:] in parts), len(WEIGHT_SUFFIXES))
     return role, len(parts), suffix, standard, 2 if SHARD.fullmatch(name) else bool(_INDEX.fullmatch(name))
 
 
@@ -92,7 +92,7 @@ def _ranked(folder: Folder, candidates: list[str], entries: Sequence[str]) -> li
     """The candidates with the one to open first, or an error where they are not copies of one model."""
     ranked = sorted(candidates, key=_rank)
     standard = [name for name in ranked if stem_of(name) in STANDARD_STEMS]
-    same_name = len({_family(name) - {suffix[1:] for suffix in _WEIGHT_SUFFIXES} for name in ranked}) == 1
+    same_name = len({_family(name) - {suffix[1:] for suffix in WEIGHT_SUFFIXES} for name in ranked}) == 1
     declared = standard and (_INDEX.fullmatch(ranked[0]) or any(name in entries for name in _CONFIGS))
     tied = len(ranked) > 1 and _rank(ranked[0]) == _rank(ranked[1])
     if not tied and (same_name or len(standard) == len(ranked) or declared):
@@ -109,7 +109,7 @@ def _subfolders_with_weights(folder: Folder, entries: Sequence[str]) -> list[str
             inside = folder.subfolder(name).entries()
         except OSError:
             return False
-        return any(entry.endswith((*_WEIGHT_SUFFIXES, ".distcp", "_METADATA")) for entry in inside)
+        return any(entry.endswith((*WEIGHT_SUFFIXES, ".distcp", "_METADATA")) for entry in inside)
 
     names = [name for name in entries if name.endswith("/") and not name.startswith(".")]
     return natural_sorted([name for name in names[:_MOST_PROBED] if _STEP.fullmatch(name) or has_weights(name)])

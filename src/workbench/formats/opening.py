@@ -33,6 +33,8 @@ def open_checkpoint(
         return replace(
             headerless.read(found[0], dtype, shape), name=public_url(os.fspath(source)), folder=found[0].folder
         )
+    if isinstance(source, File | Folder):
+        return replace(open_located([source]), name=source.source.name if isinstance(source, File) else source.name)
     if is_path:
         return replace(open_located(locate(source, options)), name=public_url(os.fspath(source)))
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):

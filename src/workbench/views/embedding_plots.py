@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.text import plural
-from workbench.views.figures import DIVERGING, NAN_COLOUR, PALETTE, SEQUENTIAL, label, new_figure
+from workbench.views.colours import NAN_COLOUR, PALETTE
+from workbench.views.figures import DIVERGING, SEQUENTIAL, label, new_figure
 from workbench.views.label_layout import place_labels
 
 MOST_STRIPS = 100

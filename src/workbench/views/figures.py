@@ -8,10 +8,9 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from workbench.core.text import printable
+from workbench.views.colours import PALETTE
 
-PALETTE = ("#3b82d6", "#e8853a", "#2f9e6b", "#c95f9c", "#8a6fd1", "#c9a227", "#2aa7b8", "#e0524d", "#7f8a96")
 DIVERGING, SEQUENTIAL = "RdBu_r", "viridis"
-NAN_COLOUR, INF_COLOUR = "#ff00d4", "#00c853"
 
 
 class NotebookFigure(Figure):

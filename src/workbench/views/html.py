@@ -4,7 +4,7 @@ Plain strings are always escaped. Only `Html` passes through as it is.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from html import escape
 from importlib.resources import files
 from typing import Any
@@ -112,12 +112,15 @@ def table(
     return tag("div", grid, tag("div", more, cls="wb-quiet") if more else None, cls="wb-table")
 
 
-def text_table(frame: pd.DataFrame, most: int | None = MOST_ROWS) -> str:
+def text_table(
+    frame: pd.DataFrame, most: int | None = MOST_ROWS, formats: Mapping[str, Callable[[Any], object]] | None = None
+) -> str:
     """The same rows as aligned plain text, for terminals and `repr`."""
     shown, numeric = _shown(frame, most)
     columns = []
     for name, right in zip(shown.columns, numeric, strict=True):
-        cells = [str(name), *(printable(cell_text(name, value), _LONGEST_SENTENCE) for value in shown[name].tolist())]
+        write = (formats or {}).get(name, partial(cell_text, name))
+        cells = [str(name), *(printable(str(write(value)), _LONGEST_SENTENCE) for value in shown[name].tolist())]
         width = min(max(map(len, cells)), _LONGEST_TEXT)
         columns.append([cell.rjust(width) if right else cell.ljust(width) for cell in cells])
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.text import byte_size, number, short_count
-from workbench.views.colours import PALETTE
-from workbench.views.figures import DIVERGING, NAN_COLOUR, SEQUENTIAL, label, new_figure
+from workbench.views.colours import NAN_COLOUR, PALETTE
+from workbench.views.figures import DIVERGING, SEQUENTIAL, label, new_figure
 
 _MOST_BARS, _MOST_MODULES, _MOST_COLUMNS = 20, 60, 512
 _ROW_INCHES = 0.26

@@ -5,7 +5,6 @@ import glob
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +59,7 @@ def shape_filter(key: str, column: "pd.Series[Any]") -> Filter:
 
     def mask(typed: str) -> Array:
         known, passed = column.notna().to_numpy(), np.zeros(len(column), bool)
-        passed[known] = selection.by_shape(SimpleNamespace(shapes=column.to_numpy()[known]), typed)  # type: ignore[arg-type]
+        passed[known] = selection.by_shape(column.to_numpy()[known], typed)
         return passed
 
     return Filter(key, "Shape: 4096 or (*, 4096)", mask)

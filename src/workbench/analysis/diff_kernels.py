@@ -1,0 +1,91 @@
+"""How far segments of two flat blocks are apart, in one pass.
+
+Each kernel fills rows of `out` with: values that differ, the largest gap, the norms of a, b and b - a, the cosine.
+"""
+
+# mypy: disable-error-code=assignment
+import math
+from typing import Any
+
+import numpy as np
+
+from workbench.core.dtypes import Array
+from workbench.core.simd import float_bits, kernel, larger, summing_kernel, to_float
+
+_RUN = 512  # summed in float32, as in the statistics
+_SMALLEST, _LARGEST = 1e-24, 1e36  # sums of squares that float32 keeps well
+
+
+@summing_kernel
+def quick_diff(a: Array, b: Array, starts_a: Array, starts_b: Array, counts: Array, out: Array) -> Any:
+    """The usual case, vectorised. Returns how many segments it left, with a count of -1, to `careful_diff`."""
+    left = 0
+    for segment in range(counts.size):
+        count, at_a, at_b = counts[segment], np.uint64(starts_a[segment]), np.uint64(starts_b[segment])
+        aa, bb, ab, gaps, differing, widest, widest_bits = 0.0, 0.0, 0.0, 0.0, 0, 0.0, np.int32(1)
+        for first in range(0, count, _RUN):
+            start, stop = np.uint64(first), np.uint64(first + _RUN if first + _RUN < count else count)
+            run_aa = run_bb = run_ab = run_gaps = np.float32(0)
+            run_differing = run_bits = np.int32(0)
+            for i in range(start, stop):
+                x, y = to_float(a[at_a + i]), to_float(b[at_b + i])
+                gap = y - x
+                run_aa, run_bb, run_ab, run_gaps = run_aa + x * x, run_bb + y * y, run_ab + x * y, run_gaps + gap * gap
+                run_bits = larger(run_bits, np.int32(float_bits(gap) & 0x7FFFFFFF))
+                run_differing = np.int32(run_differing + (x != y))
+            aa, bb, ab, gaps = aa + run_aa, bb + run_bb, ab + run_ab, gaps + run_gaps
+            differing += run_differing
+            if not aa + bb < _LARGEST:
+                break
+            # float32 rounds a gap, so the few runs that may hold the widest are gone over again.
+            if run_bits >= widest_bits:
+                widest_bits = run_bits
+                for i in range(start, stop):
+                    exact = abs(np.float64(to_float(b[at_b + i])) - np.float64(to_float(a[at_a + i])))
+                    widest = exact if exact > widest else widest
+        if aa + bb < _LARGEST and aa > _SMALLEST and bb > _SMALLEST and (gaps > _SMALLEST or differing == 0):
+            out[segment, 0], out[segment, 1], out[segment, 2] = differing, widest, math.sqrt(aa)
+            out[segment, 3], out[segment, 4], out[segment, 5] = math.sqrt(bb), math.sqrt(gaps), ab / math.sqrt(aa * bb)
+        else:
+            out[segment, 0] = -1
+            left += 1
+    return left
+
+
+@kernel
+def careful_diff(
+    a: Array, b: Array, starts_a: Array, starts_b: Array, counts: Array, out: Array, atol: float, rtol: float
+) -> None:
+    """Any values and tolerances, in float64, for the segments whose count is -1.
+
+    NaN or Inf on both sides alike counts as equal and is left out of the sums; on one side it is an infinite gap.
+    """
+    for segment in range(counts.size):
+        if out[segment, 0] >= 0:
+            continue
+        count, at_a, at_b = np.uint64(counts[segment]), np.uint64(starts_a[segment]), np.uint64(starts_b[segment])
+        differing, broken, widest, top_a, top_b = 0, 0, 0.0, 0.0, 0.0
+        for i in range(count):
+            x, y = np.float64(to_float(a[at_a + i])), np.float64(to_float(b[at_b + i]))
+            finite = (abs(x) < np.inf) & (abs(y) < np.inf)
+            broken += not (finite | (x == y) | ((x != x) & (y != y)))
+            x, y = (x, y) if finite else (0.0, 0.0)
+            gap = abs(y - x)
+            differing += gap > atol + rtol * abs(x)
+            widest = gap if gap > widest else widest
+            top_a, top_b = abs(x) if abs(x) > top_a else top_a, abs(y) if abs(y) > top_b else top_b
+        # Scaling by a power of two is exact, and keeps the squares of any float64 in range.
+        scale_a = 2.0**-600 if top_a > 1e100 else 2.0**600 if top_a < 1e-100 else 1.0
+        scale_b = 2.0**-600 if top_b > 1e100 else 2.0**600 if top_b < 1e-100 else 1.0
+        scale_gap = 2.0**-600 if widest > 1e100 else 2.0**600 if widest < 1e-100 else 1.0
+        aa, bb, ab, gaps = 0.0, 0.0, 0.0, 0.0
+        for i in range(count if top_a + top_b > 0 else np.uint64(0)):
+            x, y = np.float64(to_float(a[at_a + i])), np.float64(to_float(b[at_b + i]))
+            x, y = (x, y) if (abs(x) < np.inf) & (abs(y) < np.inf) else (0.0, 0.0)
+            gap, x, y = (y - x) * scale_gap, x * scale_a, y * scale_b
+            aa, bb, ab, gaps = aa + x * x, bb + y * y, ab + x * y, gaps + gap * gap
+        norm_a, norm_b = math.sqrt(aa), math.sqrt(bb)
+        out[segment, 0], out[segment, 1] = differing + broken, np.inf if broken else widest
+        out[segment, 2], out[segment, 3] = norm_a / scale_a, norm_b / scale_b
+        out[segment, 4] = np.inf if broken else math.sqrt(gaps) / scale_gap
+        out[segment, 5] = ab / norm_a / norm_b if aa > 0 and bb > 0 else 0.0

@@ -1,0 +1,132 @@
+"""`wb.diff`: what differs between two checkpoints."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.analysis import diff as analysis
+from workbench.analysis.embedding_table import find_token_table
+from workbench.api.store import Store, open
+from workbench.api.tensor import Tensor
+from workbench.convert.pairing import Pair, pair_up, shared_memory
+from workbench.core import layout
+from workbench.core.errors import ArgumentError, warn
+from workbench.core.scan import ExecutorLike
+from workbench.core.text import plural, shape_text, some
+from workbench.views import diff as views
+from workbench.views.embedding_display import TokenFrame
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from workbench.views.widgets.explorer import Explorer
+
+
+def diff(a: Any, b: Any, *, atol: float = 0.0, rtol: float = 0.0, executor: ExecutorLike = None) -> "Diff":
+    """Compare every value of `b` with the baseline `a`, across formats, dtypes and naming schemes.
+
+    Values count as equal when |b - a| <= atol + rtol * |a|, and NaN in the same place on both sides does too.
+
+    >>> changes = wb.diff({"w": np.array([3.0, 4.0]), "old": np.ones(1)}, {"w": np.array([3.0, 5.0])})
+    >>> changes.table[["status", "max_abs", "rel_l2"]]
+           status  max_abs  rel_l2
+    name
+    w     changed      1.0     0.2
+    old   removed      NaN     NaN
+    """
+    if not (atol >= 0 and rtol >= 0):
+        raise ArgumentError(f"atol and rtol must be zero or more, not {atol} and {rtol}.")
+    before, after = open(a).checkpoint, open(b).checkpoint
+    pair = pair_up(before, after)
+    if shared := shared_memory(pair.a.listing, pair.b.listing):
+        warn(
+            f"Both sides share memory for {plural(len(shared), 'tensor')} ({some(shared, 3)}), so those cannot differ. "
+            "A store over a model or arrays is a live view: take the baseline with wb.open(model).copy()."
+        )
+    tolerance = analysis.Tolerance(float(atol), float(rtol))
+    table = analysis.worst_first(analysis.compare(pair.a.listing, pair.b.listing, tolerance, executor))
+    notes = [f"{side.name} is damaged: {side.damage[0].message}" for side in (before, after) if side.damage]
+    notes += [f"Values within atol={atol:g}, rtol={rtol:g} count as equal."] * any(tolerance)
+    return Diff(pair._replace(notes=notes + pair.notes), table, executor)
+
+
+class Diff:
+    """The result of `wb.diff`.
+
+    `table` has a row for each name, the worst first: `status`, `max_abs`, `rel_l2` (the norm of b - a over that of
+    a), `cosine`, `differing` (a count of values), and both sides' shapes and dtypes. `a` and `b` are the stores as
+    they were compared, and `notes` say how they were lined up.
+    """
+
+    def __init__(self, pair: Pair, table: pd.DataFrame, executor: ExecutorLike) -> None:
+        self.a, self.b, self.notes, self.table = Store(pair.a), Store(pair.b), pair.notes, table
+        self._executor = executor
+
+    @property
+    def same(self) -> bool:
+        """Whether both sides have the same names, shapes, dtypes and values."""
+        return bool((self.table["status"] == "same").all())
+
+    def __getitem__(self, name: str) -> Tensor:
+        """b - a for one tensor, lazily: index it, plot it or explore it like any other.
+
+        >>> wb.diff({"w": np.array([3, 4])}, {"w": np.array([3, 6])})["w"].numpy()
+        array([0., 2.])
+        """
+        a, b = self.a[name], self.b[name]
+        if a.shape != b.shape:
+            raise ArgumentError(
+                f"{name!r} is {shape_text(a.shape)} in a and {shape_text(b.shape)} in b, so it has no difference. "
+                "wb.diagnose(b, a) says why; rows() compares the rows that both have."
+            )
+        return Tensor(name, analysis.difference(a.lazy, b.lazy), self.a.config)
+
+    def rows(self, name: str | None = None, k: int | None = 20, tokenizer: Any = None) -> pd.DataFrame:
+        """The `k` rows of the token table, or of the matrix `name`, that moved most.
+
+        Columns: `id`, `token`, `distance`, and `rel_l2`, the distance over the row's norm in `a`. Where the
+        vocabulary grew, the rows that both sides have are compared.
+
+        >>> wb.diff({"w": np.eye(3)}, {"w": np.diag([1, 3.0, 2])}).rows("w", k=2)[["id", "distance"]]
+           id  distance
+        0   1       2.0
+        1   2       1.0
+        """
+        name = name or find_token_table(self.a.checkpoint)
+        a, b = self.a[name], self.b[name]
+        if a.ndim != 2 or a.shape[1:] != b.shape[1:]:
+            shapes = f"{shape_text(a.shape)} in a and {shape_text(b.shape)} in b"
+            raise ArgumentError(f"rows() needs matrices of one width, and {name!r} is {shapes}.")
+        common = [slice(0, min(len(a), len(b)))]
+        distances, norms = analysis.row_distances(
+            layout.crop(a.lazy, common), layout.crop(b.lazy, common), self._executor
+        )
+        ids = np.argsort(-np.nan_to_num(distances, nan=np.inf), kind="stable")[:k]
+        ids = ids[distances[ids] != 0]
+        tables = (side.embeddings(name, tokenizer) for side in (self.a, self.b))
+        texts = next((table for table in tables if table.tokenizer), None)
+        with np.errstate(all="ignore"):
+            relative = distances[ids] / norms[ids]
+        tokens = pd.Series([texts.token(row) if texts else "" for row in ids.tolist()], dtype=str)
+        return TokenFrame({"id": ids, "token": tokens, "distance": distances[ids], "rel_l2": relative})
+
+    def plot(self, what: str = "rel_l2") -> "Figure":
+        """A column of the table by layer and module or, given a tensor's name, the heatmap of its difference."""
+        if what in views.MEASURES:
+            return views.plot_by_layer(self.table, what)
+        return self[what].plot(executor=self._executor)
+
+    def explore(self) -> "Explorer":
+        """The table with a heatmap of each difference. Its `selection` is the chosen rows of `table`."""
+        return views.explorer(self.table, self._names, lambda name: self[name].lazy, self._executor)
+
+    @property
+    def _names(self) -> tuple[str, str]:
+        return self.a.checkpoint.name, self.b.checkpoint.name
+
+    def __repr__(self) -> str:
+        return views.text(self.table, self._names, self.notes)
+
+    def _repr_html_(self) -> str:
+        return views.page(self.table, self._names, self.notes)

@@ -1,0 +1,28 @@
+"""`workbench diff`"""
+
+import argparse
+
+import workbench as wb
+from workbench.cli import FAILED, OK
+from workbench.cli.output import add_json, print_json
+from workbench.views import diff as views
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", help="the baseline: a file, folder, glob, URL or hf://owner/name")
+    parser.add_argument("b", help="what is compared with it")
+    parser.add_argument("--atol", type=float, default=0.0, help="equal when |b - a| <= atol + rtol * |a|")
+    parser.add_argument("--rtol", type=float, default=0.0)
+    parser.add_argument("--all", action="store_true", help="list every tensor that differs, not just the worst")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    changes = wb.diff(arguments.a, arguments.b, atol=arguments.atol, rtol=arguments.rtol)
+    if arguments.json:
+        print_json(changes.table)
+    elif arguments.all:
+        print(views.text(changes.table, (arguments.a, arguments.b), changes.notes, most=None))
+    else:
+        print(changes)
+    return OK if changes.same else FAILED

@@ -1,0 +1,81 @@
+"""Finding the checkpoints of a training run, and the step of each."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from workbench.core.errors import ArgumentError, NotFoundError, warn
+from workbench.core.folders import Folder
+from workbench.core.text import some
+from workbench.formats.base import File
+from workbench.formats.model_folder import WEIGHT_SUFFIXES
+from workbench.formats.opening import locate
+
+_STEP = re.compile(r"(?<![a-z])(?:global_?)?(?:steps?|iter(?:ation)?s?)[-_=.]?(\d+)", re.I)
+
+
+def find_steps(sources: Any) -> dict[int, Any]:
+    """Each step's `File`, `Folder` or whatever else was given, in step order."""
+    if isinstance(sources, Mapping):
+        if not sources or not all(hasattr(step, "__index__") for step in sources):
+            raise ArgumentError("A mapping given to wb.history() goes from whole step numbers to checkpoints.")
+        return {int(step): sources[step] for step in sorted(sources)}
+    if isinstance(sources, str | os.PathLike):
+        return _numbered(_places(sources), os.fspath(sources))
+    given = list(sources) if isinstance(sources, Iterable) else []
+    if not given:
+        raise ArgumentError("wb.history() takes a glob, a run's folder, a list of checkpoints or a mapping from steps.")
+    if all(isinstance(source, str | os.PathLike) for source in given):
+        steps = step_numbers([os.fspath(source) for source in given])
+        if None not in steps and len(set(steps)) == len(steps):
+            return dict(sorted(zip(steps, given, strict=True)))  # type: ignore[arg-type]
+    return dict(enumerate(given))
+
+
+def _places(source: str | os.PathLike[str]) -> dict[str, File | Folder]:
+    found = locate(source)
+    if len(found) == 1 and isinstance(run := found[0], Folder) and not any(mark in os.fspath(source) for mark in "*?"):
+        names = [name for name in run.entries() if re.search(r"\d", name) and not name.startswith(".")]
+        found = [run.subfolder(name) for name in names if name.endswith("/")]
+        found = found or [File.inside(run, name) for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    return {place.source.name if isinstance(place, File) else place.name: place for place in found}
+
+
+def _numbered(places: Mapping[str, File | Folder], asked: str) -> dict[int, Any]:
+    steps = dict(zip(places, step_numbers(list(places)), strict=True))
+    numbered = {name: step for name, step in steps.items() if step is not None}
+    if not numbered:
+        raise NotFoundError(
+            f"No checkpoint with a step number in its name was found at {asked}. "
+            "Give a glob such as 'run/checkpoint-*', or a list of checkpoints in order."
+        )
+    if len(set(numbered.values())) < len(numbered):
+        raise ArgumentError(
+            f"The names at {asked} do not give each checkpoint its own step: {some(numbered)}. "
+            "Narrow the glob, or give a mapping from step to checkpoint."
+        )
+    if len(numbered) < len(steps):
+        warn(f"Left out, since their names have no step number: {some(steps.keys() - numbered.keys())}.")
+    return {step: places[name] for name, step in sorted(numbered.items(), key=lambda item: item[1])}
+
+
+def step_numbers(paths: Sequence[str]) -> list[int | None]:
+    """The number that each path calls a step, or else the first one in the part where the paths differ.
+
+    >>> step_numbers(["llama-7b/checkpoint-100/model.bin", "llama-7b/checkpoint-1000/model.bin", "llama-7b/best"])
+    [100, 1000, None]
+    >>> step_numbers(["epoch=0-step=50.ckpt", "epoch=1-step=100.ckpt"])
+    [50, 100]
+    """
+    parts = [re.split(r"[/\\]", path.rstrip("/\\")) for path in paths]
+    shared = min(map(len, parts), default=1) - 1
+    shared = next((depth for depth in range(shared) if len({each[depth] for each in parts}) > 1), shared)
+    tails = ["/".join(each[shared:]) for each in parts]
+    named = [_STEP.search(tail) for tail in tails]
+    if len({match[1] for match in named if match}) > (len(paths) > 1):
+        return [int(match[1]) if match else None for match in named]
+    numbers = [[int(digits) for digits in re.findall(r"\d+", tail)] for tail in tails]
+    columns = enumerate(zip(*filter(None, numbers), strict=False))
+    varying = next((position for position, column in columns if len(set(column)) > 1), -1)
+    return [found[varying] if found else None for found in numbers]

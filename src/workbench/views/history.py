@@ -1,0 +1,117 @@
+"""How a training run is shown."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.core.text import plural, printable, some
+from workbench.views import html
+from workbench.views.colours import NAN_COLOUR, PALETTE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TITLES = {"norm": "Norm", "rel_l2": "Update size (rel_l2)"}
+_MOST_MODULES = len(PALETTE)
+_MOST_STEPS = 24
+_FORMATS = {"step": str}
+
+
+def _by_step(table: pd.DataFrame) -> pd.DataFrame:
+    def summary(step: int, rows: pd.DataFrame) -> dict[str, Any]:
+        moved = rows["rel_l2"].dropna()
+        has_moved = len(moved) and moved.max() > 0
+        return {
+            "step": step,
+            "norm": float(np.hypot.reduce(rows["norm"].fillna(0).to_numpy())),
+            "median update": moved.median() if len(moved) else None,
+            "largest update": moved.max() if len(moved) else None,
+            "in": moved.idxmax() if has_moved else "",
+            "nans": int(rows["nans"].sum()),
+            "infs": int(rows["infs"].sum()),
+        }
+
+    steps = pd.DataFrame([summary(int(step), rows) for step, rows in table.groupby("step")])  # type: ignore[call-overload]
+    return steps.astype({"median update": "Float64", "largest update": "Float64"})
+
+
+def _shown_steps(table: pd.DataFrame) -> pd.DataFrame:
+    """Evenly spaced steps of a long run, with the one where NaN first appears."""
+    steps = table["step"].unique()
+    chosen = steps[np.linspace(0, len(steps) - 1, _MOST_STEPS).round().astype(int)].tolist()
+    chosen += table.loc[table["nans"].fillna(0) > 0, "step"].head(1).tolist()
+    return _by_step(table[table["step"].isin(chosen)])
+
+
+def _alarms(table: pd.DataFrame) -> list[str]:
+    alarms = []
+    for column, kind in (("nans", "NaN"), ("infs", "Inf")):
+        bad = table[table[column].fillna(0) > 0]
+        if len(bad):
+            step = bad["step"].iloc[0]
+            names = bad.index[bad["step"] == step]
+            alarms.append(f"{kind} first appears at step {step}, in {plural(len(names), 'tensor')}: {some(names, 3)}.")
+    return alarms
+
+
+def _subtitle(table: pd.DataFrame) -> str:
+    steps = table["step"]
+    tensors = plural(table.index.nunique(), "tensor")
+    return f"{plural(steps.nunique(), 'checkpoint')} of {tensors}, from step {steps.min()} to {steps.max()}"
+
+
+def text(table: pd.DataFrame) -> str:
+    lines = [f"History: {_subtitle(table)}", *map(printable, _alarms(table))]
+    return "\n".join([*lines, html.text_table(_shown_steps(table), formats=_FORMATS)])
+
+
+def page(table: pd.DataFrame) -> html.Html:
+    banners = [html.banner("error", alarm) for alarm in _alarms(table)] or [
+        html.banner("ok", "No NaN or Inf at any step.")
+    ]
+    return html.page("History", _subtitle(table), *banners, html.table(_shown_steps(table), formats=_FORMATS))
+
+
+def plot(table: pd.DataFrame, columns: Sequence[str]) -> "Figure":
+    """For each column, its course by layer and by module. A line is the mean over its tensors."""
+    from matplotlib import cm, colors, ticker
+
+    from workbench.views.figures import SEQUENTIAL, label, new_figure
+
+    figure, grid = new_figure(9.5, 0.9 + 2.7 * len(columns), nrows=len(columns), ncols=2, sharex=True, squeeze=False)
+    layers = table["layer"].dropna()
+    shades = cm.ScalarMappable(colors.Normalize(0, max(layers.max() if len(layers) else 0, 1)), SEQUENTIAL)
+    values = table[list(columns)].astype(float).replace([np.inf, -np.inf], np.nan).assign(step=table["step"])
+    modules = values[columns[-1]].abs().groupby(table["module"].to_numpy()).mean().nlargest(_MOST_MODULES).index
+    first_nan = table.loc[table["nans"].fillna(0) > 0, "step"].head(1).tolist()
+
+    for column, (by_layer, by_module) in zip(columns, grid, strict=True):
+        for layer, rows in values.groupby(table["layer"].array):
+            by_layer.plot(rows.groupby("step")[column].mean(), ".-", color=shades.to_rgba(np.array(layer)), lw=1.2)
+        for module in modules:
+            line = values[(table["module"] == module).to_numpy()].groupby("step")[column].mean()
+            by_module.plot(line, ".-", lw=1.4, label=" " + label(module, 44))  # a leading _ would hide it
+        for axes, group in ((by_layer, "layer"), (by_module, "module")):
+            axes.set_title(f"{_TITLES.get(column, column)} by {group}", loc="left", fontsize=11)
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+            drawn = np.concatenate([[], *(line.get_ydata() for line in axes.lines)])
+            drawn = drawn[np.isfinite(drawn)]
+            if len(drawn) and 0 < 30 * drawn.min() < drawn.max():
+                axes.set_yscale("log")
+            for step in first_nan:
+                axes.axvline(step, color=NAN_COLOUR, ls="--", lw=1.2, label=" first NaN")
+        if not len(layers):
+            by_layer.text(0.5, 0.5, "No name has a layer number", ha="center", transform=by_layer.transAxes)
+    for axes in grid[-1]:
+        axes.set_xlabel("step", fontsize=9)
+    if len(layers):
+        bar = figure.colorbar(shades, ax=grid[:, 0], aspect=18 * len(columns), pad=0.02)
+        bar.set_label("layer", fontsize=9)
+        bar.locator = ticker.MaxNLocator(integer=True)
+    left_out = table["module"].nunique() - len(modules)
+    title = f"The {len(modules)} modules with the largest {columns[-1]}" if left_out else None
+    style: dict[str, Any] = {"loc": "outside lower center", "ncols": 3, "frameon": False, "fontsize": 8}
+    figure.legend(*grid[0, 1].get_legend_handles_labels(), title=title, title_fontsize=8.5, **style)
+    return figure
