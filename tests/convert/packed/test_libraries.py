@@ -196,9 +196,9 @@ def test_awq_as_mlx_lm_converts_it(tmp_path):
     mx, library = needs.package("mlx.core"), needs.package("mlx_lm.utils")
     rng, options = np.random.default_rng(0), {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
     tensors = {
-        "m.qweight": rng.integers(-(2**31), 2**31, (96, 6), np.int32),
-        "m.qzeros": rng.integers(-(2**31), 2**31, (3, 6), np.int32),
-        "m.scales": normal(3, 48),
+        "m.qweight": rng.integers(-(2**31), 2**31, (96, 32), np.int32),
+        "m.qzeros": rng.integers(-(2**31), 2**31, (3, 32), np.int32),
+        "m.scales": normal(3, 256),
     }
     converted, settings = library._transform_awq_weights({n: mx.array(a) for n, a in tensors.items()}, options)
     expected = mx.dequantize(*(converted[f"m.{leaf}"] for leaf in ("weight", "scales", "biases")), **settings)

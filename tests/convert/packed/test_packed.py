@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 
 import workbench as wb
 from tests.convert.packed.checks import assert_dequantises, saved
@@ -86,6 +87,13 @@ def test_fp8_blocks_that_do_not_divide_the_weight(tmp_path):
     narrow = store.dequantize("bfloat16")
     assert (set(narrow.table["dtype"]), narrow.config) == ({"bfloat16"}, {"model_type": "test"})
     assert narrow["m.weight"].numpy(raw=True).tobytes() == expected["m.weight"].astype(ml_dtypes.bfloat16).tobytes()
+
+
+def test_a_dequantised_store_saves_like_any_other(tmp_path):
+    tensors, expected = gptq(shuffled=True)
+    weights = saved(tmp_path, tensors, method("gptq")).dequantize()
+    weights.save(tmp_path / "plain.safetensors")
+    np.testing.assert_array_equal(load_file(tmp_path / "plain.safetensors")["m.weight"], expected["m.weight"])
 
 
 def test_model_optimizer_nvfp4(tmp_path):

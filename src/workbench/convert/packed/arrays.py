@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from workbench.core.tiles import Box, Shape
 E2M1 = MemoryArray(np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32))
 _INT8_VALUES = np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float32)
 _NO_TABLE = np.empty(0, np.float32)
+_LARGE_BLOCK, _LEAST_WIDTH = 1 << 14, 512
 
 
 class BitFields(LazyArray):
@@ -41,7 +43,7 @@ class BitFields(LazyArray):
         # Eight fields always fill `bits` whole bytes.
         item, first, last = packed.dtype.block_bytes, box[-1].start // 8, -(-box[-1].stop // 8)
         items = slice(first * bits // item, min(-(-last * bits // item), packed.shape[-1]))
-        data = packed.encoded((*box[:-1], items)).reshape(-1, tiles.extents((items,))[0] * item)
+        data = _row_major(packed.read((*box[:-1], items))).view(np.uint8).reshape(prod(sizes[:-1]), -1)
         data = data[:, first * bits % item :][:, : (last - first) * bits]
         codes = data if bits == 8 else self._spread(data, last - first)
         skipped = box[-1].start % 8
@@ -57,7 +59,7 @@ class BitFields(LazyArray):
             padded[:, : data.shape[1]] = data
             words = np.ndarray((len(data), count), "<u8", padded, 0, (padded.shape[1], bits)).copy()
         shifts, mask = np.array(self.order, np.uint64) * np.uint64(bits), np.uint64((1 << bits) - 1)
-        kernels.run(kernels.spread_fields, 8 * words.size, words.reshape(-1), shifts, mask)
+        kernels.call(kernels.spread_fields, 8 * words.size, words.reshape(-1), shifts, mask)
         return words.view(np.uint8)
 
     def tile(self, values: int) -> Shape:
@@ -100,7 +102,11 @@ class Scaled(LazyArray):
                 expect_shape(term, grid, what)
 
     def tile(self, values: int) -> Shape:
-        return self.codes.tile(values)
+        sides, width = self.codes.tile(values), min(self.shape[-1], _LEAST_WIDTH, values)
+        if len(sides) != 2 or sides[1] >= width or any(source.remote or source.sequential for source in self.sources()):
+            return sides
+        # Transposed codes would give a few columns at a time, and each row's scales would be fetched for too little.
+        return max(1, min(self.shape[0], values // width)), width
 
     def read(self, box: Box) -> Array:
         sizes = tiles.extents(box)
@@ -115,14 +121,16 @@ class Scaled(LazyArray):
             terms = np.empty((3, *tiles.extents(grid)), np.float32)
             for place, term in enumerate(self.terms):
                 terms[place] = term.values(grid) if isinstance(term, LazyArray) else term
-            codes = np.require(self.codes.read(box), requirements=["C", "W"]).view(np.uint8).reshape(-1, sizes[-1])
+            codes = _row_major(self.codes.read(box)).view(np.uint8).reshape(-1, sizes[-1])
             table = self._table()
         rows = np.zeros((), np.intp)
         for numbers, count in zip(blocks, terms.shape[1:], strict=False):
             rows = np.add.outer(rows * count, numbers - numbers[0])
         positions = (numbers.astype(np.uint64) for numbers in (rows.reshape(-1), edges, groups - grid[-1].start))
         out = np.empty(codes.shape, np.float32)
-        kernels.run(kernels.scale_codes, out.size, codes, table, terms.reshape(3, -1, terms.shape[-1]), *positions, out)
+        kernels.call(
+            kernels.scale_codes, out.size, codes, table, terms.reshape(3, -1, terms.shape[-1]), *positions, out
+        )
         return out.reshape(sizes)
 
     def _runs(self, side: slice) -> tuple[Array, Array]:
@@ -138,6 +146,8 @@ class Scaled(LazyArray):
                 "The checkpoint is damaged: download or quantise it again."
             )
         starts = np.flatnonzero(np.diff(each, prepend=-1))
+        if 8 * starts.size > each.size:  # shuffled; a run for each column has the faster loop
+            starts = np.arange(each.size)
         return np.append(starts, each.size), each[starts]
 
     def _table(self) -> Array:
@@ -151,6 +161,17 @@ class Scaled(LazyArray):
         table = np.full(256, np.nan, np.float32)  # the loop does not check its indices
         table[: values.size] = values
         return table
+
+
+def _row_major(block: Array) -> Array:
+    """A block as the loops need it. GPTQ and AWQ are stored transposed, and NumPy is slow to turn large blocks."""
+    if block.ndim != 2 or block.flags.c_contiguous or not block.T.flags.carray or block.size < _LARGE_BLOCK:
+        return np.require(block, requirements=["C", "W"])
+    from workbench.convert.save_kernels import transpose_into
+
+    out, bits = np.empty(block.shape, block.dtype), f"u{block.itemsize}"
+    transpose_into(block.T.view(bits), out.view(bits), 0, 0)
+    return out
 
 
 def along_rows(shape: Shape, group: int) -> Shape:

@@ -11,7 +11,7 @@ _FEW_VALUES = 4096  # a preview; Python decodes these long before Numba is impor
 _compiled: dict[Callable[..., None], Any] = {}
 
 
-def run(loop: Callable[..., None], values: int, *arguments: Any) -> None:
+def call(loop: Callable[..., None], values: int, *arguments: Any) -> None:
     if loop not in _compiled and values > _FEW_VALUES:
         from workbench.core.simd import kernel
 
@@ -38,11 +38,17 @@ def scale_codes(codes: Array, table: Array, terms: Array, rows: Array, edges: Ar
     """
     for r in range(codes.shape[0]):
         row = rows[r]
-        for k in range(groups.size):
-            zero, scale, bias = terms[0, row, groups[k]], terms[1, row, groups[k]], terms[2, row, groups[k]]
+        if groups.size == codes.shape[1] and not table.size:
+            for c in range(groups.size):
+                k = groups[c]
+                out[r, c] = (np.float32(codes[r, c]) - terms[0, row, k]) * terms[1, row, k] + terms[2, row, k]
+            continue
+        for run in range(groups.size):
+            k = groups[run]
+            zero, scale, bias = terms[0, row, k], terms[1, row, k], terms[2, row, k]
             if table.size:
-                for c in range(edges[k], edges[k + 1]):
-                    out[r, c] = (table[codes[r, c]] - zero) * scale + bias
+                for column in range(edges[run], edges[run + 1]):
+                    out[r, column] = (table[codes[r, column]] - zero) * scale + bias
             else:
-                for c in range(edges[k], edges[k + 1]):
-                    out[r, c] = (np.float32(codes[r, c]) - zero) * scale + bias
+                for column in range(edges[run], edges[run + 1]):
+                    out[r, column] = (np.float32(codes[r, column]) - zero) * scale + bias
