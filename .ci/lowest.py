@@ -1,0 +1,10 @@
+"""Print the lowest version of each dependency that pyproject.toml admits, as pip requirements."""
+
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+extras = project["optional-dependencies"]
+wanted = [*project["dependencies"], *extras["orbax"], *extras["dask"], extras["lab"][0]]
+print(*(requirement.replace(">=", "==") for requirement in wanted), sep="\n")
+print("jupyterlab_widgets<3")  # the front end for ipywidgets 7

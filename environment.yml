@@ -1,0 +1,28 @@
+# From the project's folder: micromamba create -f environment.yml, then activate it and run `workbench lab`.
+name: tensor-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - anywidget
+  - fsspec
+  - huggingface_hub
+  - ipywidgets>=8.1
+  - jinja2
+  - jupyterlab>=4.2
+  - matplotlib-base
+  - ml_dtypes
+  - msgspec
+  - numba
+  - numpy
+  - pandas
+  - psutil
+  - requests
+  - safetensors
+  - sentencepiece
+  - tokenizers
+  - tqdm
+  - pip
+  - pip:
+      - --editable .

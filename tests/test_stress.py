@@ -1,0 +1,151 @@
+"""Files that change under a scan, interrupts, threads, and what is left behind."""
+
+import gc
+import os
+import signal
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from safetensors.numpy import save_file
+
+import workbench as wb
+from tests.server import serve
+from workbench.core import sources
+
+ARRAYS = {
+    name: np.random.default_rng(seed).standard_normal((3000, 1024), np.float32)
+    for seed, name in enumerate(["model.embed_tokens.weight", "model.layers.0.w", "model.layers.1.w"])
+}
+TABLE = next(iter(ARRAYS))
+
+LONG_CALLS = {
+    "stats": lambda store, out: store.stats(),
+    "check": lambda store, out: store.check(),
+    "to_numpy": lambda store, out: store.to_numpy(),
+    "copy": lambda store, out: store.copy(),
+    "histogram": lambda store, out: store[TABLE].histogram(),
+    "heatmap": lambda store, out: store[TABLE].plot(),
+    "diff": lambda store, out: wb.diff(store, ARRAYS),
+    "history": lambda store, out: wb.history([store, store]),
+    "neighbors": lambda store, out: store.embeddings().neighbors(5),
+    "embedding table": lambda store, out: store.embeddings().table,
+    "preview": lambda store, out: store.cast("float16").preview(out / "x.safetensors"),
+    "save": lambda store, out: store.cast("float16").save(out / "x.safetensors"),
+    "save shards": lambda store, out: store.save(out / "shards", max_shard_size="13MB"),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "out").mkdir()
+    save_file(ARRAYS, tmp_path / "weights.safetensors")
+    return tmp_path / "weights.safetensors"
+
+
+def open_files():
+    gc.collect()
+    return {file.path for file in psutil.Process().open_files() if "weights" in file.path or ".workbench" in file.path}
+
+
+@contextmanager
+def nothing_left_behind():
+    yield
+    deadline = time.monotonic() + 10  # a thread that was starting at an interrupt ends a moment later
+    while left := [thread for thread in threading.enumerate() if thread.name.startswith("workbench")]:
+        assert time.monotonic() < deadline, left
+        time.sleep(0.01)
+    assert not open_files()
+
+
+def in_mid_scan(monkeypatch, action):
+    """Do something once, just before the third large read."""
+    read, countdown = sources._read_at, iter(range(2, -(10**6), -1))
+
+    def read_and_act(file, buffer, offset):
+        if len(buffer) > 100_000 and next(countdown) == 0:
+            action()
+        return read(file, buffer, offset)
+
+    monkeypatch.setattr(sources, "_read_at", read_and_act)
+
+
+def overwrite(path):
+    with open(path, "r+b") as file:
+        file.seek(4096)
+        file.write(bytes(30_000_000))
+
+
+@pytest.mark.parametrize("call", LONG_CALLS)
+@pytest.mark.parametrize("harm", [overwrite, lambda path: os.truncate(path, 5000)], ids=["overwrite", "truncate"])
+def test_a_file_that_changes_in_mid_scan_is_an_error(path, monkeypatch, call, harm):
+    store = wb.open(path)
+    in_mid_scan(monkeypatch, lambda: harm(path))
+    with nothing_left_behind(), pytest.raises(wb.WorkbenchError, match="Reopen"):
+        LONG_CALLS[call](store, path.parent / "out")
+    assert not list((path.parent / "out").iterdir())
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not delete an open file")
+def test_a_file_deleted_in_mid_scan_is_an_error(path, monkeypatch):
+    store = wb.open(path)
+    in_mid_scan(monkeypatch, path.unlink)
+    with nothing_left_behind(), pytest.raises(wb.WorkbenchError, match="deleted or moved.*Reopen"):
+        store.stats()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+@pytest.mark.parametrize("call", LONG_CALLS)
+def test_every_long_call_stops_on_an_interrupt(path, monkeypatch, call):
+    store, main = wb.open(path), threading.main_thread().ident
+    in_mid_scan(monkeypatch, lambda: signal.pthread_kill(main, signal.SIGINT))
+    with nothing_left_behind(), pytest.raises(KeyboardInterrupt):
+        LONG_CALLS[call](store, path.parent / "out")
+    assert not list((path.parent / "out").iterdir())
+    assert store.stats()["max"].tolist() == [array.max() for array in ARRAYS.values()]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_one_store_serves_several_threads(path, remote):
+    expected = wb.open(path).stats()
+
+    def work(number):
+        np.testing.assert_array_equal(store[TABLE][number::300, 5:900], ARRAYS[TABLE][number::300, 5:900])
+        pd.testing.assert_frame_equal(store.select("*").stats(), expected, rtol=1e-6)
+        return store.table.shape
+
+    with serve(path.parent) as server, nothing_left_behind(), ThreadPoolExecutor(6) as pool:
+        store = wb.open(f"{server.url}/{path.name}" if remote else path)
+        assert set(pool.map(work, range(12))) == {(3, 7)}
+
+
+def test_a_thousand_stores_hold_no_file_and_are_freed(path):
+    wb.open(path)[TABLE][0]
+    with nothing_left_behind():
+        stores = [wb.open(path) for _ in range(1000)]
+        assert {float(store[TABLE][7, 7]) for store in stores} == {float(ARRAYS[TABLE][7, 7])}
+    tracemalloc.start()
+    for _ in range(200):
+        wb.open(path)[TABLE][0]
+    gc.collect()
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < 100_000
+
+
+def test_a_scan_of_one_huge_tensor_stays_within_the_memory_bound(tmp_path):
+    with open(tmp_path / "weights.bin", "wb") as file:
+        file.truncate(1 << 30)
+    store = wb.open(tmp_path / "weights.bin", dtype="bfloat16", shape=(-1, 4096))
+    store["weights"][0]
+    tracemalloc.start()
+    zeros = store.stats()["zeros"].item()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert zeros == 1 << 29 and peak < 256e6
