@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import requests
 
 from tests import needs
 
@@ -148,3 +149,18 @@ def test_an_error_in_the_kernel_shows_in_the_widget(notebook, tmp_path):
     canvas.press("+")
     output.get_by_role("button", name="Find largest").click()
     expect(output.get_by_role("alert")).to_contain_text("Reopen it with wb.open()")
+
+
+def test_the_heatmap_follows_the_theme(notebook):
+    canvas = drawn(notebook.run("wb.open({'w': np.zeros((9, 9))})['w'].explore()"))
+    is_light = "(canvas) => canvas.getContext('2d').getImageData(canvas.width / 2, 99, 1, 1).data[0] > 128"
+    assert canvas.evaluate(is_light)
+    notebook.theme("dark")
+    notebook.page.wait_for_function(f"(canvas) => !({is_light})(canvas)", arg=canvas.element_handle())
+
+
+def test_the_server_keeps_its_token_and_opens_on_the_tour(jupyterlab):
+    assert requests.get(f"{jupyterlab['url']}api/contents").status_code == 403
+    start = requests.get(jupyterlab["url"], {"token": jupyterlab["token"]}, allow_redirects=False)
+    assert start.headers["Location"].startswith("/lab/tree/01-tour.ipynb")
+    assert requests.get(f"{jupyterlab['url']}api/contents/01-tour.ipynb", {"token": jupyterlab["token"]}).ok

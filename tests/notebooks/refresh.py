@@ -1,5 +1,7 @@
 """Run notebooks and keep only their static outputs: `python -m tests.notebooks.refresh notebooks/01-tour.ipynb`."""
 
+import base64
+import io
 import os
 import sys
 import tempfile
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from PIL import Image
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
@@ -17,6 +20,13 @@ def is_passing(output):
     return WIDGET in output.get("data", {}) or "\r" in output.get("text", "")
 
 
+def shrunk(png):
+    """A plot in 256 colours looks the same, at a third of the size."""
+    image, smaller = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB"), io.BytesIO()
+    image.quantize(method=Image.Quantize.MAXCOVERAGE).save(smaller, "png", optimize=True)
+    return base64.b64encode(smaller.getvalue()).decode()
+
+
 def clean(notebook):
     kept = {key: value for key, value in notebook.metadata.items() if key == "workbench"}
     notebook.metadata = nbformat.from_dict({"kernelspec": KERNEL, "language_info": {"name": "python"}, **kept})
@@ -25,6 +35,8 @@ def clean(notebook):
         cell.metadata = nbformat.from_dict({key: value for key, value in cell.metadata.items() if key == "tags"})
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if not is_passing(output)]
+            for data in (output.data for output in cell.outputs if "image/png" in output.get("data", {})):
+                data["image/png"] = shrunk(data["image/png"])
     return notebook
 
 

@@ -29,6 +29,28 @@ _QUICK_VALUES = 12 << 20  # a view of more values than this is served from the k
 _kept: deque["weakref.ref[Plane]"] = deque()
 
 
+class ColourScale(NamedTuple):
+    """Linear up to the `usual` magnitude, which lies at `knee` along the ramp, then logarithmic up to the `peak`.
+
+    So an outlier is darker than anything else, and yet does not bleach the rest.
+    """
+
+    usual: float
+    peak: float
+    knee: float
+
+    def along(self, values: Array) -> Array:
+        """Positions on the ramp, from -1 to 1."""
+        usual, peak, knee = self
+        sizes = np.abs(values, dtype=np.float64)
+        beyond = (np.log(np.maximum(sizes, usual)) - np.log(usual)) / (np.log(peak) - np.log(usual) or 1)
+        return np.sign(values) * (knee * (np.minimum(sizes, usual) / usual) + (1 - knee) * beyond)
+
+    @property
+    def has_far_outlier(self) -> bool:
+        return self.peak > 3 * self.usual
+
+
 class Tile(NamedTuple):
     """Cell (i, j) covers `step` rows and columns from `origin + (i, j) * step`."""
 
@@ -36,15 +58,12 @@ class Tile(NamedTuple):
     origin: Pair
     step: Pair
 
-    def colour_limits(self) -> tuple[float, float]:
-        """Where the colours' linear part ends, and the largest finite magnitude. They are equal without outliers."""
+    def colour_scale(self) -> ColourScale:
         sizes = np.abs(self.values[np.isfinite(self.values)])
         sizes = sizes[sizes > 0]
-        if not sizes.size:
-            return 1.0, 1.0
-        peak = float(sizes.max())
-        usual = float(np.quantile(sizes[:: sizes.size // 20_000 | 1], 0.98, method="lower"))
-        return usual if usual < peak / 1.5 else peak, peak
+        peak = float(sizes.max()) if sizes.size else 1.0
+        usual = float(np.quantile(sizes[:: sizes.size // 20_000 | 1], 0.98, method="lower")) if sizes.size else 1.0
+        return ColourScale(usual, peak, 0.55) if usual < peak / 1.5 else ColourScale(peak, peak, 0.8)
 
 
 def shown_axes(shape: Shape) -> tuple[int, ...]:

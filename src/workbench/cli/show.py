@@ -31,11 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(table)
         return OK
 
-    from workbench.views.overview import one_line
+    from workbench.views.overview import one_line, share_text
 
     if arguments.summary:
         table = table.drop(columns=["depth", *["tied_to"] * (not table["tied_to"].any())])
-        table = table.assign(share=table["share"].map("{:6.1%}".format))
+        table = table.assign(share=table["share"].map(share_text).map("{:>6}".format))
     else:
         table = table.drop(columns=["layer", "module", *["file"] * (table["file"].nunique() < 2)])
     print(text_table(table, most=None))

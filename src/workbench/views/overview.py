@@ -76,6 +76,10 @@ def findings(checkpoint: Checkpoint, *severities: str) -> list[Html]:
     return banners
 
 
+def share_text(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 or not share else "<0.1%"
+
+
 def _brief(text: str, width: int) -> str:
     """Escapes make text longer, so it is cut again after them."""
     return printable(printable(text, width), width)
@@ -125,7 +129,7 @@ def _module_tree(summary: Summary) -> Html:
 
 def _share(share: float, is_leaf: bool) -> Html:
     bar = tag("i", style=f"width:{share:.1%}" + ("" if is_leaf else ";opacity:.35"))
-    return tag("span", tag("span", bar), f"{share:.1%}" if share >= 0.001 or not share else "<0.1%", cls="wb-share")
+    return tag("span", tag("span", bar), share_text(share), cls="wb-share")
 
 
 def _settings(title: str, settings: Mapping[str, Any]) -> Html | None:

@@ -13,6 +13,7 @@ from workbench.core.errors import ArgumentError
 from workbench.core.text import byte_size, number, short_count
 from workbench.views.colours import NAN_COLOUR, PALETTE
 from workbench.views.figures import DIVERGING, SEQUENTIAL, label, new_figure
+from workbench.views.overview import share_text
 
 _MOST_BARS, _MOST_MODULES, _MOST_COLUMNS = 20, 60, 512
 _ROW_INCHES = 0.26
@@ -52,7 +53,7 @@ def parameters(table: pd.DataFrame) -> Figure:
     total = int(sums.sum())
     figure, axes = _bar_figure(sums.index, f"Where the {short_count(total)} parameters are")
     bars = axes.barh(range(len(sums)), sums, 0.7)
-    axes.bar_label(bars, [f"{short_count(n)} · {n / max(total, 1):.1%}" for n in sums], padding=4, fontsize=8.5)
+    axes.bar_label(bars, [f"{short_count(n)} · {share_text(n / max(total, 1))}" for n in sums], padding=4, fontsize=8.5)
     axes.set_xlim(0, max(sums.max(), 1) * 1.25)
     axes.xaxis.set_visible(False)
     axes.spines["bottom"].set_visible(False)

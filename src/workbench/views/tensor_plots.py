@@ -60,22 +60,13 @@ def draw_histogram(axes: Axes, bins: pd.DataFrame, size: int) -> None:
 def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> None:
     plane = Plane(array, executor=executor)
     tile = plane.tile(_CELLS)
-    (rows, columns), (usual, peak) = np.multiply(tile.values.shape, tile.step), tile.colour_limits()
-    knee: Any = HEATMAP["knee"]
-    tail = np.log(peak) - np.log(usual) or 1
-
-    def along(values: Any) -> Any:
-        """As in the widget: linear up to the usual limit, then logarithmic up to the peak."""
-        sizes = np.abs(np.asarray(values, np.float64))
-        beyond = (np.log(np.maximum(sizes, usual)) - np.log(usual)) / tail
-        return np.sign(values) * (knee * (np.minimum(sizes, usual) / usual) + (1 - knee) * beyond)
-
+    (rows, columns), scale = np.multiply(tile.values.shape, tile.step), tile.colour_scale()
     placing: dict[str, Any] = {
         "extent": (-0.5, columns - 0.5, rows - 0.5, -0.5),
         "aspect": "auto",
         "interpolation": "nearest",
     }
-    image = axes.imshow(along(tile.values), _RAMP, vmin=-1, vmax=1, **placing)
+    image = axes.imshow(scale.along(tile.values), _RAMP, vmin=-1, vmax=1, **placing)
     for name, found, colour, marker in (
         ("NaN", np.isnan(tile.values), NAN_COLOUR, "o"),
         ("Inf", np.isinf(tile.values), INF_COLOUR, "s"),
@@ -85,6 +76,9 @@ def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: 
             y, x = ((np.argwhere(found)[: _MOST_RINGS * (found.sum() <= _MOST_RINGS)] + 0.5) * tile.step - 0.5).T
             axes.plot(x, y, marker, color=colour, fillstyle="none", ms=10, mew=2, label=name, clip_on=False)
             axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, fontsize=9, borderaxespad=0)
+    if scale.has_far_outlier:
+        y, x = (np.argwhere(np.abs(tile.values) == scale.peak)[0] + 0.5) * tile.step - 0.5
+        axes.plot(x, y, "o", color="#222", fillstyle="none", ms=10, mew=1, clip_on=False)
     axes.set(xlim=(-0.5, plane.shape[1] - 0.5), ylim=(plane.shape[0] - 0.5, -0.5))
     titles = ["", "", *(labels[axis] or f"axis {axis}" for axis in shown_axes(array.shape))][-2:]
     for axis, title in zip((axes.yaxis, axes.xaxis), titles, strict=True):
@@ -95,7 +89,7 @@ def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: 
     axes.spines[:].set_visible(False)
 
     bar = axes.figure.colorbar(image, ax=axes, pad=0.02, aspect=25)
-    ticks = sorted({-peak, -usual, 0.0, usual, peak})
-    bar.set_ticks(along(ticks), labels=[number(float(f"{tick:.3g}")) for tick in ticks], fontsize=8.5)
-    bar.ax.set_ylim(*along([-peak, peak]))
+    ticks = np.unique([-scale.peak, -scale.usual, 0, scale.usual, scale.peak])
+    bar.set_ticks(scale.along(ticks), labels=[number(float(f"{tick:.3g}")) for tick in ticks], fontsize=8.5)
+    bar.ax.set_ylim(*scale.along(ticks[[0, -1]]))
     bar.ax.spines[:].set_visible(False)

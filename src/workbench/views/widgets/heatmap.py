@@ -71,11 +71,12 @@ class Heatmap(Answering):
     ) -> dict[str, Any]:
         down, across = (min(max(int(count), 1), _MOST_CELLS) for count in cells)
         tile = self._plane(version, at).tile((down, across), rows, columns)
+        scale = tile.colour_scale()
         return {
             "shape": tile.values.shape,
             "origin": tile.origin,
             "step": tile.step,
-            "limits": tile.colour_limits(),
+            "scale": scale._asdict() | {"ringed": scale.has_far_outlier},
             "wide": tile.values.itemsize == 8,
             "data": tile.values.tobytes(),
         }

@@ -20,8 +20,8 @@ function palette(colours, dark) {
   return { ...colours, dark, negative: shades(negative), positive: shades(positive) };
 }
 
-/** How far along the ramp a magnitude is: linear up to the usual limit, then logarithmic up to the peak. */
-function strength([usual, peak], knee) {
+/** How far along the ramp a magnitude is, as `ColourScale.along` has it. */
+function strength({ usual, peak, knee }) {
   const tail = Math.log(peak) - Math.log(usual);
   return (size) => (size <= usual ? (size / usual) * knee : knee + ((1 - knee) * (Math.log(size) - Math.log(usual))) / tail);
 }
@@ -29,17 +29,17 @@ function strength([usual, peak], knee) {
 /** A tile as an image of one pixel a cell, with the cells that deserve a ring. */
 function colourTile(tile, colours, magnitudes) {
   const [rows, columns] = tile.shape;
-  const [usual, peak] = tile.limits;
+  const { peak, ringed } = tile.scale;
   const image = new ImageData(columns, rows);
   const pixels = new Int32Array(image.data.buffer);
-  const along = strength(tile.limits, colours.knee);
+  const along = strength(tile.scale);
   const solid = { nan: pixel(channels(colours.nan)), inf: pixel(channels(colours.inf)) };
   const marks = { nan: [], inf: [], peak: [] };
   tile.values.forEach((value, cell) => {
     const size = Math.abs(value);
     if (size < Infinity) {
       pixels[cell] = (value < 0 && !magnitudes ? colours.negative : colours.positive)[Math.round(along(size) * (SHADES - 1))];
-      if (size === peak && peak > 3 * usual && !marks.peak.length) marks.peak.push(cell);
+      if (size === peak && ringed && !marks.peak.length) marks.peak.push(cell);
     } else {
       const kind = Number.isNaN(value) ? "nan" : "inf";
       pixels[cell] = solid[kind];
@@ -150,9 +150,9 @@ function paintAxes(scene, titles) {
 
 function paintColourBar(scene, tile, magnitudes) {
   const { context, plot, colours } = scene;
-  const [usual, peak] = tile.limits;
+  const { usual, peak, knee } = tile.scale;
   const [x, top, height] = [plot.start[1] + plot.size[1] + 10, plot.start[0], plot.size[0]];
-  const reach = peak > usual ? 1 : colours.knee;
+  const reach = peak > usual ? 1 : knee;
   const lowest = magnitudes ? 0 : -reach;
   for (let y = 0; y < height; y++) {
     const along = reach - ((reach - lowest) * y) / (height - 1);

@@ -79,10 +79,12 @@ function isDark(element) {
 function onRestyle(element, redraw) {
   const resizes = new ResizeObserver(redraw);
   resizes.observe(element);
-  // A theme's styles load some time after it is chosen; widgets.css makes the change of colour a transition.
-  const recolour = (event) => event.propertyName === "color" && redraw();
-  element.addEventListener("transitionend", recolour);
-  return () => resizes.disconnect();
+  // Front ends mark a new theme on <html> or <body>. JupyterLab hides the page for a frame as it does so.
+  let colour = getComputedStyle(element).color;
+  const recolour = () => colour !== (colour = getComputedStyle(element).color) && redraw();
+  const themes = new MutationObserver(() => requestAnimationFrame(() => requestAnimationFrame(recolour)));
+  for (const marked of [document.documentElement, document.body]) themes.observe(marked, { attributes: true });
+  return () => (resizes.disconnect(), themes.disconnect());
 }
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);

@@ -54,6 +54,7 @@ class Table(Answering):
         self._wanted, self._formats = columns, formats
         self._take(frame, ordered)
         boxes = [{"key": each.key, "hint": each.hint, "choices": list(each.choices)} for each in self._filters]
+        rows = min(rows, max(len(frame), 5 if tree else 2)) if len(frame) else rows
         spec = {"columns": self._headers(), "filters": boxes, "tree": tree, "noun": noun, "rows": rows, "ticks": ticks}
         super().__init__(_spec=spec, _shown={"version": 0, "count": len(frame), "total": len(frame), "error": ""})
 

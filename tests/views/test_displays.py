@@ -1,0 +1,168 @@
+"""Static displays and plots."""
+
+import io
+import subprocess
+import sys
+import warnings
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import save_file
+
+import workbench as wb
+from workbench.analysis.stats import STATISTICS
+from workbench.views import plots
+
+MARKUP = "<img src=x onerror=alert(1)> $\\bad{$ 你好"
+ODD_TENSORS = {
+    MARKUP: np.array([[1.0, np.nan], [np.inf, -2.0]]),
+    "scalar": np.array(3),
+    "conv": np.ones((4, 3, 2, 2), np.float16),
+    "flags": np.array([True, False]),
+    "complex": np.array([1j, 2]),
+    "nothing finite": np.full(3, np.nan),
+    "zeros": np.zeros((2, 2)),
+    "tiny": np.array([1e-38, -1e-45], np.float32),
+}
+
+
+class Page(HTMLParser):
+    def __init__(self, shown):
+        super().__init__()
+        self.tags, self.text, self.size = set(), "", len(shown._repr_html_().encode())
+        self.feed(shown._repr_html_())
+
+    def handle_starttag(self, tag, _):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_overview_has_totals_dtypes_and_the_folded_tree():
+    text = Page(wb.example()).text
+    for expected in (
+        "57 tensors",
+        "1.24M parameters",
+        "bfloat16 2.48 MB",
+        "layers.* ×6",
+        "(352, 128)",
+        "never trained",
+    ):
+        assert expected in text
+
+
+def test_tied_tensors_count_once_and_say_so():
+    table = np.ones((100, 2))
+    store = wb.open({"embed": table, "head": table})
+    assert "200 parameters" in repr(store)
+    assert "tied to embed" in Page(store).text
+    assert "200 parameters" in store.plot().axes[0].get_title("left")
+
+
+def test_damage_and_what_was_left_out_are_shown(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_file({"w": np.ones(100)}, path)
+    path.write_bytes(path.read_bytes()[:-8])
+    (tmp_path / "optimizer.pt").touch()
+    with pytest.warns(wb.WorkbenchWarning):
+        store = wb.open(tmp_path)
+    assert store.checkpoint.damage[0].message[:80] in Page(store).text
+    assert "optimizer.pt" in Page(store).text
+    assert "damaged" in repr(store)
+    assert "cannot be read" in Page(store["w"]).text
+
+
+def test_a_packed_scheme_is_named_with_the_true_count(tmp_path):
+    packed = {"qweight": np.ones((16, 64), np.int32), "qzeros": np.ones((1, 8), np.int32)}
+    packed["scales"] = np.ones((1, 64), np.float16)
+    save_file({f"fc.{name}": values for name, values in packed.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(
+        '{"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}'
+    )
+    text = Page(wb.open(tmp_path)).text
+    assert "GPTQ 4-bit" in text and "8.19K parameters" in text
+
+
+def test_the_overview_reads_no_values(tmp_path):
+    save_file({"w": np.ones(3)}, tmp_path / "w.safetensors")
+    store = wb.open(tmp_path / "w.safetensors")
+    (tmp_path / "w.safetensors").unlink()
+    assert "3 parameters" in Page(store).text
+    assert "Reopen it" in Page(store["w"]).text
+
+
+@pytest.mark.parametrize("name", ["layers.{}.w", "flat{}x", '"' * 300 + "{}\x00" * 30, "a.b." * 50 + "c{}.d"], ids=len)
+def test_the_overview_is_bounded(name):
+    values = np.ones(3000, np.int8)
+    tensors = {name.replace("{}", str(n)): values[n : n + 1] for n in range(3000)}
+    notes = {'"' * 500 + str(n): '"' * 5000 if n % 2 else list(range(5000)) for n in range(100)}
+    assert Page(wb.open({**tensors, **notes})).size < 100_000
+
+
+def test_an_empty_store_shows():
+    store = wb.example().select("nothing")
+    assert "0 tensors" in Page(store).text and store.summary().empty
+    with pytest.raises(wb.WorkbenchError, match="no tensors"):
+        store.plot()
+
+
+def test_a_tensor_shows_its_first_values_and_labelled_axes():
+    tensor = wb.example()["model.layers.0.self_attn.k_proj.weight"]
+    text = Page(tensor).text
+    assert "2 kv heads × 32" in text and "128 hidden" in text
+    assert f"{tensor[3, 7]:.4g}" in text and "[:4, :8]" in text
+
+
+@pytest.mark.parametrize("name", ODD_TENSORS)
+def test_odd_tensors_show_and_plot_with_their_names_as_text(name):
+    store = wb.open({name: ODD_TENSORS[name], "note": MARKUP})
+    for page in (Page(store), Page(store[name])):
+        assert name in page.text and not page.tags & {"img", "script"}
+    with warnings.catch_warnings(action="error"):
+        store[name].plot().savefig(io.BytesIO(), dpi=30)
+
+
+def test_a_heatmap_marks_a_lone_nan_where_it_is():
+    values = np.zeros((2000, 1000), np.float32)
+    values[1500, 200] = np.nan
+    (mark,) = wb.open({"w": values})["w"].plot("heatmap").axes[0].lines
+    assert mark.get_label() == "NaN"
+    np.testing.assert_allclose(mark.get_xydata(), [[200, 1500]], atol=4)
+
+
+@pytest.mark.parametrize("kind", ["params", "dtypes", "min", "std", "nans"])
+def test_store_plots_draw_odd_stores(kind):
+    with warnings.catch_warnings(action="error"):
+        wb.open(ODD_TENSORS | {f"h.{n}.w": np.arange(n) for n in range(3)}).plot(kind).savefig(io.BytesIO(), dpi=30)
+
+
+def test_a_statistic_lands_in_its_layer_and_module():
+    store = wb.example().select("*.mlp.*")
+    axes = store.plot("std").axes[0]
+    modules = [tick.get_text() for tick in axes.get_yticklabels()]
+    expected = [[store[module.replace("*", str(n))].numpy().std() for n in range(6)] for module in modules]
+    np.testing.assert_allclose(axes.collections[0].get_array(), expected, rtol=1e-5)
+
+
+def test_tensors_that_share_a_cell_are_combined_and_the_plot_says_how():
+    table = pd.DataFrame({"module": "w", "layer": pd.array([0, 0, 1, None]), "abs_max": [1, 500, 0, np.nan]})
+    figure = plots.by_layer(table, "abs_max")
+    figure.savefig(io.BytesIO(), dpi=30)
+    assert figure.axes[0].collections[0].get_array().tolist() == [[500, 0, None]]
+    assert "max of each" in figure.axes[0].get_xlabel()
+
+
+def test_a_wrong_plot_lists_the_choices():
+    with pytest.raises(wb.WorkbenchError, match=", ".join(STATISTICS)):
+        wb.example().plot("spread")
+
+
+def test_static_displays_import_nothing_heavy():
+    code = (
+        "import sys, workbench as wb; s = wb.example(); s._repr_html_(); s['lm_head.weight']._repr_html_(); "
+        "print(*{'numba', 'ml_dtypes', 'matplotlib', 'ipywidgets', 'gguf'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -1,0 +1,142 @@
+"""The widgets' kernel side. tests/browser has the other."""
+
+import gc
+import weakref
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+import pytest
+
+import workbench as wb
+from tests.server import serve
+from workbench.views.widgets import explorer as explorer_module
+from workbench.views.widgets.explorer import Explorer
+from workbench.views.widgets.table import Table
+
+
+def ask(widget, what, **details):
+    return widget.answer({"id": 1, "ask": what, "with": details})
+
+
+def whole_tile(heatmap):
+    view = {"rows": [0, 10**6], "columns": [0, 10**6], "cells": [600, 600]}
+    return ask(heatmap, "tile", version=heatmap._spec["version"], at={}, **view)
+
+
+def open_widgets():
+    module = ipywidgets.widgets.widget
+    return set(module._instances if hasattr(module, "_instances") else ipywidgets.Widget.widgets)  # 8, then 7
+
+
+@pytest.fixture
+def explorer():
+    widget = wb.example().explore()
+    yield widget
+    widget.close()
+
+
+@pytest.mark.parametrize(
+    ("filters", "same"),
+    [
+        ({"name": "MLP up"}, {"pattern": "*.mlp.up_proj.*"}),
+        ({"name": "layers.*.k_"}, {"pattern": "*.k_proj.*"}),
+        ({"name": "[*"}, {"pattern": []}),
+        ({"shape": "352"}, {"shape": 352}),
+        ({"shape": "(*, 352)", "dtype": "bfloat16"}, {"pattern": "*.down_proj.*"}),
+        ({"dtype": "float32"}, {"pattern": []}),
+        ({"name": " ", "shape": ""}, {}),
+    ],
+)
+def test_filters_agree_with_select(explorer, filters, same):
+    explorer.table.filters = filters
+    assert list(explorer.selection) == list(wb.example().select(**same))
+
+
+def test_a_bad_shape_is_explained_and_then_forgotten(explorer):
+    explorer.table.filters = {"shape": "wide"}
+    assert "is not a shape" in explorer.table._shown["error"] and not len(explorer.selection)
+    explorer.table.filters = {}
+    assert not explorer.table._shown["error"] and len(explorer.selection) == 57
+
+
+def test_the_tree_filters_and_ticks_win(explorer):
+    branches = ask(explorer.table, "branches", path="model.layers.*.")["branches"]
+    assert [(branch["label"], branch["count"]) for branch in branches][1::2] == [("mlp", 18), ("self_attn", 24)]
+    explorer.table.branch = [branches[1]["path"], False]
+    assert list(explorer.selection) == list(wb.example().select("mlp"))
+    explorer.table.ticked = [0]
+    assert list(explorer.selection) == ["lm_head.weight"]
+
+
+def test_sorting_is_natural_and_puts_missing_values_last():
+    columns = {"shape": [(10, 2), None, (9,)], "size": pd.array([None, 1, 2]), "kind": ["x10", "x9", None]}
+    table = Table(pd.DataFrame(columns, pd.Index(["b10", "b9", "a"], name="name")))
+    for column, expected in {"name": "a b9 b10", "shape": "a b10 b9", "size": "b9 a b10", "kind": "b9 b10 a"}.items():
+        table.sort = [column, False]
+        assert " ".join(table.visible) == expected
+    table.sort = ["size", True]
+    assert ask(table, "rows", start=1, count=9)["cells"] == [("b9", "", "1", "x9"), ("b10", "(10, 2)", "", "x10")]
+    table.close()
+
+
+def test_a_pick_shows_the_tensor(explorer):
+    explorer.table.picked = 1
+    assert explorer.current == "model.embed_tokens.weight" and "vocabulary" in explorer.pane.html
+    tile = whole_tile(explorer.pane.heatmap)
+    values = np.frombuffer(tile["data"], np.float32).reshape(tile["shape"])
+    np.testing.assert_array_equal(values, wb.example()[explorer.current].numpy())
+
+
+def test_errors_come_back_to_the_widget(tmp_path):
+    np.save(tmp_path / "w.npy", np.ones((3, 3)))
+    store = wb.open(tmp_path / "w.npy")
+    explorer, pane = store.explore(), store["w"].explore()
+    (tmp_path / "w.npy").unlink()
+    explorer.table.picked = 0
+    assert "Reopen it" in explorer.pane.html
+    assert "Reopen it" in whole_tile(pane.heatmap)["error"]
+    explorer.close(), pane.close()
+
+
+@pytest.mark.parametrize("values", [np.zeros((0, 3)), np.array(1), np.array(["text"]), np.ones((2, 1, 3, 4))], ids=str)
+def test_odd_tensors_explore(values):
+    pane = wb.open({"w": values})["w"].explore()
+    assert "wb-error" not in pane.html
+    assert "shape" not in pane.heatmap._spec or "error" not in whole_tile(pane.heatmap)
+    pane.close()
+
+
+def test_a_large_remote_tensor_is_fetched_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(explorer_module, "_UNASKED_REMOTE_BYTES", 100)
+    np.save(tmp_path / "w.npy", np.ones((30, 30)))
+    with serve(tmp_path) as server:
+        pane = wb.open(f"{server.url}/w.npy")["w"].explore()
+        assert "wb-stats" not in pane.html and "shape" not in pane.heatmap._spec
+        pane._fetch.click()
+        assert "wb-stats" in pane.html
+    pane.close()
+
+
+def test_another_kind_of_pane_is_closed_when_the_next_comes():
+    before = open_widgets()
+    explorer = Explorer(Table(pd.DataFrame({"a": [1, 2]})), lambda label: ipywidgets.Label(f"row {label}"))
+    explorer.table.picked = 0
+    first = explorer.children[-1]
+    explorer.table.picked = 1
+    assert (first.comm, explorer.children[-1].value) == (None, "row 1")
+    explorer.close()
+    assert open_widgets() == before
+
+
+def test_closing_leaves_nothing_behind():
+    before, values = open_widgets(), np.ones((50, 50))
+    alive = weakref.ref(values)
+    for _ in range(10):
+        explorer = wb.open({"w": values}).explore(stats=True)
+        explorer.table.picked = 0
+        assert "error" not in whole_tile(explorer.pane.heatmap)
+        explorer.close()
+    del explorer, values
+    gc.collect()
+    assert open_widgets() == before and alive() is None
