@@ -1,11 +1,9 @@
 PYTHON ?= python3
-# Jupyter will not start as root, as in a container, unless it is told to.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
 .PHONY: lab test lint benchmarks
 
 lab: .venv-lab/ready
-	.venv-lab/bin/workbench lab $(AS_ROOT) $(ARGS)
+	.venv-lab/bin/workbench lab $(ARGS)
 
 test: .venv-test/ready
 	.venv-test/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)

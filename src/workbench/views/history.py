@@ -74,6 +74,12 @@ def page(table: pd.DataFrame) -> html.Html:
     return html.page("History", _subtitle(table), *banners, html.table(_shown_steps(table), formats=_FORMATS))
 
 
+def _course(rows: pd.DataFrame, column: str) -> "pd.Series[float]":
+    """The mean at each step. Where it is infinite the line breaks."""
+    steps = rows.groupby("step")[column]
+    return steps.mean().where(steps.max() < np.inf)
+
+
 def plot(table: pd.DataFrame, columns: Sequence[str]) -> "Figure":
     """For each column, its course by layer and by module. A line is the mean over its tensors."""
     from matplotlib import cm, colors, ticker
@@ -83,19 +89,19 @@ def plot(table: pd.DataFrame, columns: Sequence[str]) -> "Figure":
     figure, grid = new_figure(9.5, 0.9 + 2.7 * len(columns), nrows=len(columns), ncols=2, sharex=True, squeeze=False)
     layers = table["layer"].dropna()
     shades = cm.ScalarMappable(colors.Normalize(0, max(layers.max() if len(layers) else 0, 1)), SEQUENTIAL)
-    values = table[list(columns)].astype(float).replace([np.inf, -np.inf], np.nan).assign(step=table["step"])
+    values = table[list(columns)].astype(float).assign(step=table["step"])
     modules = values[columns[-1]].abs().groupby(table["module"].to_numpy()).mean().nlargest(_MOST_MODULES).index
     first_nan = table.loc[table["nans"].fillna(0) > 0, "step"].head(1).tolist()
 
     for column, (by_layer, by_module) in zip(columns, grid, strict=True):
         for layer, rows in values.groupby(table["layer"].array):
-            by_layer.plot(rows.groupby("step")[column].mean(), ".-", color=shades.to_rgba(np.array(layer)), lw=1.2)
+            by_layer.plot(_course(rows, column), ".-", color=shades.to_rgba(np.array(layer)), lw=1.2)
         for module in modules:
-            line = values[(table["module"] == module).to_numpy()].groupby("step")[column].mean()
+            line = _course(values[(table["module"] == module).to_numpy()], column)
             by_module.plot(line, ".-", lw=1.4, label=" " + label(module, 44))  # a leading _ would hide it
         for axes, group in ((by_layer, "layer"), (by_module, "module")):
             axes.set_title(f"{_TITLES.get(column, column)} by {group}", loc="left", fontsize=11)
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
             drawn = np.concatenate([[], *(line.get_ydata() for line in axes.lines)])
             drawn = drawn[np.isfinite(drawn)]
             if len(drawn) and 0 < 30 * drawn.min() < drawn.max():
