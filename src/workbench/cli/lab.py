@@ -32,11 +32,12 @@ def shipped_notebooks() -> list[Path]:
     raise NotFoundError(f"The notebooks are not in {package}. Install tensor-workbench again.")
 
 
-def copy_notebooks(notebooks: list[Path], folder: Path) -> None:
-    """Add those that are missing, and update a copy only while it is exactly as it was once copied."""
+def copy_notebooks(notebooks: list[Path], folder: Path) -> list[Path]:
+    """Add what is missing, and update a copy only while it is just as it was once copied. Gives those written."""
     folder.mkdir(parents=True, exist_ok=True)
     record = folder / _COPIED
     copied = set(record.read_bytes().split()) if record.exists() else set()
+    written = []
     for notebook in notebooks:
         content, target = notebook.read_bytes(), folder / notebook.name
         if target.is_symlink():
@@ -47,7 +48,18 @@ def copy_notebooks(notebooks: list[Path], folder: Path) -> None:
         partial.write_bytes(content)
         with record.open("ab") as file:
             file.write(_digest(content) + b"\n")
-        partial.replace(target)
+        written.append(partial.replace(target))
+    return written
+
+
+def _trust(copies: list[Path]) -> None:
+    """As `jupyter trust` does, or JupyterLab would strip the styles from our saved outputs, which have no scripts."""
+    if copies:
+        import nbformat.sign
+
+        notary = nbformat.sign.NotebookNotary()
+        for path in copies:
+            notary.sign(nbformat.read(path, 4))
 
 
 def _digest(content: bytes) -> bytes:
@@ -70,7 +82,7 @@ def jupyter_command(folder: Path, passed_through: list[str]) -> list[str]:
 def run(arguments: argparse.Namespace) -> int:
     require("jupyterlab", "workbench lab", "jupyterlab 'ipywidgets>=8.1'")
     folder = arguments.folder.expanduser().resolve()
-    copy_notebooks(shipped_notebooks(), folder)
+    _trust(copy_notebooks(shipped_notebooks(), folder))
     print(f"Your notebooks are in {folder}", flush=True)
     command = jupyter_command(folder, arguments.passed_through)
     if sys.platform != "win32":

@@ -2,6 +2,7 @@
 
 const LARGEST_CELL = [44, 72]; // pixels, where zooming in ends
 const STRIP = 64; // the height of a single row
+const MARKS = { nan: "NaN", inf: "Inf", peak: "largest" };
 const HELP = "Drag or scroll to zoom · shift-drag to pan · double-click to reset";
 
 function slider(spec, axis, moved) {
@@ -17,7 +18,7 @@ function slider(spec, axis, moved) {
 
 /** Everything for one array. Returns its element, and the function that redraws it. */
 function heatmap(model, spec, preferences) {
-  const axes = [...[null, null], ...spec.axes].slice(-2); // a vector has no row axis
+  const axes = [null, null, ...spec.axes].slice(-2); // a vector has no row axis
   const size = axes.map((axis) => (axis === null ? 1 : spec.shape[axis]));
   const spare = spec.shape.map((_, axis) => axis).filter((axis) => !axes.includes(axis) && spec.shape[axis] > 1);
   const titles = axes.map((axis) => (axis === null ? null : spec.labels[axis] || `axis ${axis}`));
@@ -82,8 +83,9 @@ function heatmap(model, spec, preferences) {
   });
 
   function describe({ image: { marks } }) {
-    const kinds = [["nan", "NaN"], ["inf", "Inf"]].filter(([kind]) => marks[kind].length);
-    legend.replaceChildren(...kinds.map(([kind, name]) => make("span", `wb-${kind}`, { style: `--wb-tone: ${spec.colours[kind]}` }, name)));
+    const kinds = Object.entries(MARKS).filter(([kind]) => marks[kind].length);
+    const key = ([kind, name]) => make("span", `wb-${kind}`, { style: `--wb-tone: ${spec.colours[kind]}` }, name);
+    legend.replaceChildren(...kinds.map(key));
     find.textContent = `Find ${kinds[0]?.[1] ?? "largest"}`;
   }
 

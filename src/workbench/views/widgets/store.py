@@ -44,7 +44,7 @@ def store_explorer(
     listing = checkpoint.listing
     frame, columns = listing.table, ["shape", "dtype", "params", "bytes"]
     if stats is not None:
-        frame, columns = frame.assign(**{name: stats[name].array for name in _STATISTICS}), columns + _STATISTICS
+        frame, columns = frame.assign(**{name: stats[name].array for name in _STATISTICS}), columns[:2] + _STATISTICS
     if not listing.counted.all():
         frame = frame.assign(
             tied=(pd.Index(listing.ties).duplicated(keep=False) & pd.notna(listing.ties))[listing.order]

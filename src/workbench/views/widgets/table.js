@@ -2,6 +2,7 @@
 
 const ROW = 24;
 const PAGE = 200;
+const NARROWEST_TEXT = 30; // characters
 const TALLEST = 8e6; // browsers refuse much taller elements
 
 function save(model, trait, value) {
@@ -86,7 +87,8 @@ function render({ model, el }) {
     const tick = make("input", "", { type: "checkbox", tabIndex: -1, checked: ticked.has(position), "aria-label": "tick" });
     if (ticks) row.append(make("span", "wb-tick", {}, tick));
     model.get("_spec").columns.forEach(({ numeric }, at) => {
-      row.append(make("span", numeric ? "wb-num" : "", { role: "gridcell", title: cells[at] ?? "" }, cells[at] ?? ""));
+      const [text, kind] = [cells[at] ?? "", numeric ? "wb-num" : at ? "" : "wb-tail"];
+      row.append(make("span", kind, { role: "gridcell", title: text }, make("bdi", "", { dir: "ltr" }, text)));
     });
     row.onmousedown = (event) => {
       if (event.button) return;
@@ -147,13 +149,14 @@ function render({ model, el }) {
   function drawHeader() {
     const focused = [...header.children].indexOf(document.activeElement);
     const columns = model.get("_spec").columns;
-    const widths = columns.map(({ width, numeric }) => {
-      const least = `calc(${width}ch + 16px)`;
-      return numeric || width < 16 ? least : `minmax(${least}, ${width}fr)`;
+    // Long text takes the spare room, and gives some up before the table has to scroll sideways.
+    const least = columns.map(({ width }) => Math.min(width, NARROWEST_TEXT));
+    const widths = columns.map(({ width, numeric }, at) => {
+      const room = `calc(${least[at]}ch + 16px)`;
+      return numeric || width < 16 ? room : `minmax(${room}, ${width}fr)`;
     });
     pane.style.setProperty("--wb-columns", [...(ticks ? ["26px"] : []), ...widths].join(" "));
-    const characters = columns.reduce((sum, { width }) => sum + width, 0);
-    track.style.minWidth = `calc(${characters}ch + ${16 * columns.length + 26 * ticks}px)`;
+    track.style.minWidth = `calc(${least.reduce((sum, each) => sum + each)}ch + ${16 * columns.length + 26 * ticks}px)`;
     header.replaceChildren(...(ticks ? [make("span")] : []), ...headerCells(model));
     header.children[focused]?.focus();
   }
