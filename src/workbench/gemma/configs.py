@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Mapping
 from math import prod
 from typing import Any, Self
@@ -50,7 +51,8 @@ class Config(ModelConfig):
         def changed(layer: Layer) -> Layer:
             new = {name: value for name, value in changes.items() if name in _LAYER_FIELDS}
             width = new.get("griffin_dim", new.get("model_dim", layer.griffin_dim))
-            return dataclasses.replace(layer, **new | {"griffin_dim": layer.griffin_dim and width})
+            new["griffin_dim"] = layer.griffin_dim and width
+            return dataclasses.replace(layer, **new)
 
         layers = tuple(map(changed, changes.get("layers", self.layers)))
         length = changes.get("max_seq_len", self.max_seq_len)
@@ -59,7 +61,8 @@ class Config(ModelConfig):
         if count < 1 or not layers or not windows:
             raise ArgumentError("A config needs at least one layer and one window.")
         own = {name: value for name, value in changes.items() if name in _MODEL_FIELDS}
-        return dataclasses.replace(self, **own | {"layers": repeat(layers, count), "windows": repeat(windows, count)})
+        own.update(layers=repeat(layers, count), windows=repeat(windows, count))
+        return dataclasses.replace(self, **own)
 
     @property
     def params(self) -> int:
@@ -80,12 +83,12 @@ class Config(ModelConfig):
         return f"<Gemma config {printable(self.name)}: {sizes}{', with a vision tower' * bool(self.vit.layers)}>"
 
     def _repr_html_(self) -> str:
-        layer, vit, kinds = self.layers[0], self.vit, self.table.value_counts(["kind", "window"], sort=False)
+        layer, vit, kinds = self.layers[0], self.vit, Counter(zip(self.table["kind"], self.windows, strict=True))
         figures = {"parameters": short_count(self.params), "layers": len(self.layers), "model_dim": self.model_dim}
         figures |= {name: getattr(layer, name) for name in ("ff_hidden_dim", "heads", "kv_heads", "qkv_dim")}
         blocks = (
             f"{count} {kind}" + f" over {size:,} tokens" * (kind != "recurrent")
-            for (kind, size), count in kinds.items()  # type: ignore[misc]
+            for (kind, size), count in kinds.items()
         )
         flags = [name for name in _LAYER_FIELDS if getattr(layer, name) is True]
         tower = (

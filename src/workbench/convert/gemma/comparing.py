@@ -50,7 +50,8 @@ def line_up(source: Checkpoint, sbs: Checkpoint) -> Listing:
 
 def expected_shapes(found: Checkpoint, wanted: Iterable[Scope]) -> dict[str, Shape]:
     """The tensors that these scopes need, named and shaped as `found` would hold them."""
-    naming, shapes = sources.find_naming(found), {}
+    naming = sources.find_naming(found)
+    shapes: dict[str, Shape] = {}
     for scope in wanted:
         planning.require_sizes(scope.config)
         for entry in scope.needed:

@@ -45,7 +45,7 @@ class Draft:
     findings: list[Finding]
 
     def table(self) -> pd.DataFrame:
-        rows = {}
+        rows: dict[str, tuple[object, ...]] = {}
         for entry, trace, status, message in self.targets:
             names, found, expected = (tuple(read[field] for read in trace.reads) for field in range(3))
             rows[entry.key] = status, names, found, expected, "; ".join(trace.steps), entry.matrix_shape, message

@@ -32,7 +32,7 @@ def find_tokenizer(checkpoint: Checkpoint, tokenizer: Any) -> ByteSource | None:
         return beside
     raise NotFoundError(
         f"{title_of(checkpoint)} has no {_FILE} beside its weights, and gemma.cpp cannot read tokenizer.json. Pass "
-        f"tokenizer= (--tokenizer) with the base model's {_FILE}, or tokenizer=False to leave it out."
+        f"tokenizer= (--tokenizer) with the base model's {_FILE}, or tokenizer=False (--no-tokenizer) to omit it."
     )
 
 

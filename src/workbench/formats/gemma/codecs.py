@@ -74,7 +74,7 @@ def _sfp_codes() -> Array:
 
 def sfp_scale(largest: float) -> float:
     """The scale of a tensor whose largest magnitude is `largest`."""
-    return float(max(np.float32(largest) / SFP_LARGEST, 1))
+    return max(float(np.float32(largest) / SFP_LARGEST), 1.0)
 
 
 def _look_up(table: Array, codes: Array) -> Array:
@@ -83,7 +83,7 @@ def _look_up(table: Array, codes: Array) -> Array:
     from workbench.core.simd import look_up
 
     out = np.empty(codes.shape, table.dtype)
-    look_up(table, np.require(codes, requirements="CAW").reshape(-1), out.reshape(-1))
+    look_up(table, np.require(codes, requirements=["C", "A", "W"]).reshape(-1), out.reshape(-1))
     return out
 
 
