@@ -148,3 +148,11 @@ class TestLargeDeflatedMember:
         (tmp_path / "a.npz").write_bytes(data)
         with pytest.raises(wb.WorkbenchError, match="compressed data .* is damaged"):
             wb.open(tmp_path / "a.npz")["a"].numpy()
+
+
+@pytest.mark.parametrize(("comment", "metadata"), [(b'{"step": "3"}', {"step": "3"}), (b"hi", {"comment": "hi"})])
+def test_the_comment_of_the_archive_is_its_metadata(tmp_path, comment, metadata):
+    np.savez(tmp_path / "a.npz", a=np.ones(2))
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive:
+        archive.comment = comment
+    assert wb.open(tmp_path / "a.npz").metadata == metadata

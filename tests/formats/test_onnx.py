@@ -136,6 +136,13 @@ def test_four_bit_floats_and_strings(tmp_path):
     assert store.table.loc["words", ["dtype", "bytes"]].tolist() == ["string", 3]
 
 
+@pytest.mark.parametrize(("kind", "values"), [("INT4", [-8, 7, -1]), ("UINT4", [15, 0, 9])])
+def test_four_bit_integers_typed_and_raw(tmp_path, kind, values):
+    typed = helper.make_tensor("typed", getattr(onnx.TensorProto, kind), [3], values)
+    store = wb.open(save(tmp_path, graph([typed, from_array(onnx.numpy_helper.to_array(typed), "raw")])))
+    assert store["typed"].numpy().tolist() == store["raw"].numpy().tolist() == values
+
+
 def test_data_that_disagrees_with_its_shape(tmp_path):
     tensor = from_array(np.ones(4, np.float32), "w")
     tensor.dims[0] = 5

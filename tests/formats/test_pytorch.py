@@ -263,3 +263,14 @@ def test_unusual_tensors(tmp_path):
     for name, why in (("meta", "meta device"), ("endless", "repeats 1 stored")):
         with pytest.raises(wb.WorkbenchError, match=why):
             store[name][0]
+
+
+def test_many_tensors_of_every_rank_with_late_references(tmp_path):
+    """Past 256 memo entries, the pickle uses other opcodes."""
+    shapes = [(), (3,), (300, 2), (2, 1, 3), (2, 3, 1, 2), (70_000,), (1,) * 9]
+    state = {f"t{n}": torch.randn(shapes[n % 7]).to((torch.float32, torch.float16)[n % 2]) for n in range(70)}
+    state |= {"same": state["t65"], "view": state["t65"][5:].t(), "learnt": torch.ones(2, requires_grad=True)}
+    torch.save(state, tmp_path / "a.pt")
+    store = wb.open(tmp_path / "a.pt")
+    assert_same_as_torch(store, state)
+    assert store.checkpoint.listing.names[~store.checkpoint.listing.counted].tolist() == ["same"]

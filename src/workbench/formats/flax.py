@@ -13,13 +13,12 @@ from workbench.core.sources import ByteSource, MemorySource
 from workbench.formats import npy
 from workbench.formats.base import File
 from workbench.formats.buffer import Buffer, PastTheEnd
-from workbench.formats.rows import Rows, lost_finding
+from workbench.formats.rows import LONGEST_PREFIX, Rows, lost_finding
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension types
 _CHUNKED = "__msgpack_chunked_array__"
 _CUT = "the file is truncated before the end of this tensor; download or copy it again"
 _LONGEST_BLOB = 1 << 20
-_LONGEST_NAME = 1 << 12
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 # What each other first byte announces, and the layout of the number or length that follows it.
 _FOLLOWED = {
@@ -176,11 +175,11 @@ def read(file: File) -> Checkpoint:
 
 
 def _leaves(node: Any, name: str, file: File) -> Iterator[tuple[str, Any]]:
-    limits.enforce(len(name), _LONGEST_NAME, "characters in one name", file.source.name)
     if not isinstance(node, dict) or _CHUNKED in node:
         name = name or PurePosixPath(file.name).stem
         yield name, _joined(node, name, file) if isinstance(node, dict) else node
         return
+    limits.enforce(len(name), LONGEST_PREFIX, "characters in one name", file.source.name)
     for key, child in node.items():
         yield from _leaves(child, f"{name}/{key}" if name else str(key), file)
 

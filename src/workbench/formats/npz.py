@@ -1,5 +1,8 @@
 """NumPy's .npz: a zip archive of .npy files, stored or deflated."""
 
+import json
+from typing import Any
+
 from workbench.core.arrays import LazyArray, UnreadableArray
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import FormatError, LimitError
@@ -60,4 +63,14 @@ def read(file: File) -> Checkpoint:
     if others := [member for member in archive.members if not _is_array(member) and not member.endswith("/")]:
         findings.append(Finding("note", file.name, f"Left out, as members that are not arrays: {some(others)}."))
     absent = dict.fromkeys(failed, f"its header in {file.name} cannot be read")
-    return Checkpoint(listing, "npz", findings=(*findings, *npy.dtype_notes(headers)), absent=absent)
+    findings += npy.dtype_notes(headers)
+    return Checkpoint(listing, "npz", _metadata(archive.comment), findings=tuple(findings), absent=absent)
+
+
+def _metadata(comment: bytes) -> dict[str, Any]:
+    """The format has no place for metadata, so `Store.save` puts a JSON object in the zip's comment."""
+    try:
+        stated = json.loads(comment)
+    except (ValueError, RecursionError):
+        stated = None
+    return stated if isinstance(stated, dict) else {"comment": comment.decode(errors="replace")} if comment else {}

@@ -42,7 +42,7 @@ class SparseTensor:
     VALUES, INDICES, DIMS = 1, 2, 3
 
 
-_OTHER_DTYPES = {8: "string", 21: "uint4", 22: "int4", 25: "uint2", 26: "int2", 27: "float6_e2m3", 28: "float6_e3m2"}
+_OTHER_DTYPES = {8: "string", 25: "uint2", 26: "int2", 27: "float6_e2m3", 28: "float6_e3m2"}
 
 
 class Value(NamedTuple):

@@ -142,7 +142,7 @@ class _Machine:
         self.data, self.at = data, start
         self.stack: list[Any] = []
         self.marks: list[int] = []
-        self.memo: dict[int, Any] = {}
+        self.memo: list[Any] = []
         self.names: dict[str, None] = {}
         self.references: list[Persistent] = []
 
@@ -155,7 +155,8 @@ class _Machine:
                 code = data[at]
                 at += 1
                 if code == 0x72:  # LONG_BINPUT
-                    memo[_U32(data, at)[0]] = stack[-1]
+                    index = _U32(data, at)[0]
+                    memo.append(stack[-1]) if index == len(memo) else self._remember(index)
                     at += 4
                 elif code == 0x4B:  # BININT1
                     push(data[at])
@@ -186,7 +187,7 @@ class _Machine:
                     stack[-1] = Persistent(stack[-1])
                     self.references.append(stack[-1])
                 elif code == 0x94:  # MEMOIZE
-                    memo[len(memo)] = stack[-1]
+                    memo.append(stack[-1])
                 elif code in _NUMBERS:
                     number = _NUMBERS[code]
                     push(number.unpack_from(data, at)[0])
@@ -202,6 +203,13 @@ class _Machine:
             return False
         finally:
             self.at = at
+
+    def _remember(self, index: int) -> None:
+        """Picklers number their memo in order, though some leave gaps."""
+        if not 0 <= index <= len(self.data) + 255:
+            raise ValueError(f"memo index {index:,} is out of order")
+        self.memo += [None] * (index + 1 - len(self.memo))
+        self.memo[index] = self.stack[-1]
 
     def _take(self, length: int) -> bytes:
         self.at += length
@@ -249,7 +257,7 @@ class _Machine:
             case "j":  # LONG_BINGET
                 push(self.memo[self._unsigned(4)])
             case "q":  # BINPUT
-                self.memo[self._unsigned(1)] = stack[-1]
+                self._remember(self._unsigned(1))
             case "\x87":  # TUPLE3
                 push((pop(-3), pop(-2), pop()))
             case "}":
@@ -300,8 +308,8 @@ class _Machine:
             case "V":
                 push(self._line().decode("raw-unicode-escape"))
             case "p":  # PUT
-                self.memo[int(self._line()[:10])] = stack[-1]
+                self._remember(int(self._line()))
             case "g":  # GET
-                push(self.memo[int(self._line()[:10])])
+                push(self.memo[int(self._line())])
             case _:
                 raise ValueError(f"opcode {code:#04x} is not one that checkpoints use")

@@ -42,14 +42,8 @@ _STORAGE_DTYPES = {
     "QUInt8": "uint8",
     "QInt32": "int32",
 }
+_LONGEST_KEY = 256
 _MOST_EXPANDED = 1 << 32  # values that a broadcast view may show, when its storage holds fewer
-
-
-class Storage(NamedTuple):
-    key: str
-    dtype: DType
-    count: int
-    first: int  # an old kind of view begins part of the way into its storage
 
 
 class Layout(NamedTuple):
@@ -73,14 +67,15 @@ def dtype_of(value: Any) -> DType:
     return _named_dtype(value.path)
 
 
-def storage_of(reference: Persistent) -> Storage:
+def storage_of(reference: Persistent) -> tuple[str, DType, int, int]:
+    """A storage's key, dtype and count of values, and where in it an old kind of view begins."""
     tag, kind, key, _, count, *view = reference.id[:6]
     first = view[0][1] if view and view[0] is not None else 0
     if tag != "storage" or not isinstance(key, str | int) or type(count) is not int or type(first) is not int:
         raise TypeError("its storage is not described by a type, a key and a size")
     if count < 0 or first < 0:
         raise ValueError("its storage has a negative size")
-    return Storage(str(key), _named_dtype(kind.path), count, first)
+    return str(key)[:_LONGEST_KEY], _named_dtype(kind.path), count, first
 
 
 def sizes_of(value: Any) -> Shape:

@@ -16,7 +16,7 @@ from workbench.formats import npy, torch_tensors
 from workbench.formats.base import File
 from workbench.formats.parts import Embedded
 from workbench.formats.pickles import Call, Global, Pairs, Persistent, Pickle
-from workbench.formats.rows import Rows
+from workbench.formats.rows import LONGEST_PREFIX, Rows
 from workbench.formats.torch_tensors import (
     MALFORMED,
     Locate,
@@ -41,10 +41,6 @@ _FAMILIAR = re.compile(
 _TYPICAL_NAME = 128  # characters; a longer name counts as several steps
 
 Handler = Callable[["Tree", Call, str], None]
-
-
-def _joined(name: str, key: str) -> str:
-    return f"{name}.{key}" if name else key
 
 
 def _described(value: Any, depth: int = 0) -> str:
@@ -164,8 +160,10 @@ class Tree:
         return all(isinstance(item, _SCALARS) for item in items)
 
     def _children(self, children: Iterable[tuple[Any, Any]], name: str) -> None:
+        limits.enforce(len(name), LONGEST_PREFIX, "characters in one name", self.file.source.name)
+        prefix = f"{name}." if name else ""
         for key, child in children:
-            self._visit(child, _joined(name, str(key) if isinstance(key, str) else _described(key)))
+            self._visit(child, prefix + (str(key) if isinstance(key, str) else _described(key)))
 
     def _checked(self, handler: Handler, call: Call, name: str) -> None:
         try:
@@ -185,16 +183,15 @@ class Tree:
         self._strided(name, call.args, dtype_of(call.args[6]), call.args[7] if len(call.args) > 7 else None)
 
     def _storage(self, call: Call, name: str) -> None:
-        self._strided(name, (call.args[0], 0, (storage_of(call.args[0]).count,), (1,)), None, None)
+        self._strided(name, (call.args[0], 0, (storage_of(call.args[0])[2],), (1,)), None, None)
 
     def _strided(self, name: str, args: Any, dtype: DType | None, flags: Any) -> None:
         key, stored_dtype, _, first = storage_of(args[0])
         dtype, layout, rows = dtype or stored_dtype, layout_of(sizes_of(args[2]), sizes_of(args[3])), self.rows
         if type(args[1]) is not int or args[1] < 0:
             raise ValueError("its offset is not a whole number")
-        name, start = self._leaf_name(name), (first + args[1]) * dtype.block_bytes if layout.span else 0
+        name, start = name or self._leaf_name(name), (first + args[1]) * dtype.block_bytes if layout.span else 0
         self._used.add(key)
-        self._spend(len(key) // _TYPICAL_NAME)
         source, offset, present = self._locate(key)
         if start + layout.span * dtype.block_bytes > present:
             why = f"its bytes are missing from {self.file.name}; download or copy the file again"
@@ -310,7 +307,7 @@ class Tree:
             if type(part) is Pairs:
                 self._children(entries(part), name)
             elif part is not None:
-                self._visit(part, _joined(name, "state"))
+                self._children([("state", part)], name)
 
     def _module(self, state: dict[str, Any], name: str) -> None:
         """A whole `nn.Module` gives the names of its state dict. Only the outermost one's settings are kept."""

@@ -42,8 +42,8 @@ class Member(NamedTuple):
 class Archive:
     """`damage` is a sentence on why the members had to be salvaged, or "" for a sound archive."""
 
-    def __init__(self, source: ByteSource, members: dict[str, Member], damage: str = "") -> None:
-        self.source, self.members, self.damage = source, members, damage
+    def __init__(self, source: ByteSource, members: dict[str, Member], damage: str = "", comment: bytes = b"") -> None:
+        self.source, self.members, self.damage, self.comment = source, members, damage, comment
 
     def locate(self, name: str) -> tuple[ByteSource, int, int]:
         """A source that holds a member's bytes, their offset in it, and how many of them the archive has."""
@@ -124,7 +124,7 @@ def archive(file: File) -> Archive:
     if file not in _opened:
         source = file.source
         try:
-            _opened[file] = Archive(source, _directory(source))
+            _opened[file] = _from_directory(source)
         except _NoDirectory as error:
             _opened[file] = Archive(source, salvage(source, {}), str(error))
     return _opened[file]
@@ -134,15 +134,15 @@ class _NoDirectory(Exception):
     pass
 
 
-def _directory(source: ByteSource) -> dict[str, Member]:
+def _from_directory(source: ByteSource) -> Archive:
     tail_start = max(0, source.size - _TAIL_BYTES)
     tail = source.read(tail_start, source.size - tail_start)
     at = tail.rfind(_END, 0, max(0, len(tail) - 18))
     if at < 0:
         raise _NoDirectory(f"The file is truncated: it ends after {source.size:,} bytes, before its zip directory.")
     damaged = _NoDirectory("The file is truncated, or the zip directory at its end is damaged.")
-    length, start = struct.unpack_from("<II", tail, at + 12)
-    end = tail_start + at
+    length, start, comment_length = struct.unpack_from("<IIH", tail, at + 12)
+    end, comment = tail_start + at, tail[at + 22 : at + 22 + comment_length]
     if at >= 76 and tail.startswith(_LOCATOR64, at - 20) and tail.startswith(_END64, at - 76):
         length, start = struct.unpack_from("<QQ", tail, at - 76 + 40)
         end -= 76
@@ -154,7 +154,7 @@ def _directory(source: ByteSource) -> dict[str, Member]:
     members, at, unpack = {}, 0, _CENTRAL_HEADER.unpack_from
     try:
         while at < length:
-            magic, flags, method, crc, packed_size, size, name_length, extra_length, comment, header = unpack(data, at)
+            magic, flags, method, crc, packed_size, size, name_length, extra_length, remark, header = unpack(data, at)
             extra = at + _CENTRAL_HEADER.size + name_length
             if magic != _CENTRAL:
                 raise damaged
@@ -162,10 +162,10 @@ def _directory(source: ByteSource) -> dict[str, Member]:
                 size, packed_size, header = _widened(data[extra : extra + extra_length], size, packed_size, header)
             name = data[extra - name_length : extra].decode(errors="replace")
             members[name] = Member(header, size, packed_size, method, flags, crc)
-            at = extra + extra_length + comment
+            at = extra + extra_length + remark
     except struct.error:
         raise damaged from None
-    return members
+    return Archive(source, members, comment=comment)
 
 
 def _widened(extra: bytes, *numbers: int) -> tuple[int, ...]:
