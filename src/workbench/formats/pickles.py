@@ -239,10 +239,9 @@ class _Machine:
 
     def _put(self, items: list[Any], as_pairs: bool) -> None:
         target = self.stack[-1]
-        if type(target) is Call and as_pairs:
-            target.pairs = target = target.pairs or Pairs()
-        elif type(target) is Call:
-            target.items = target = target.items or []
+        if type(target) is Call:
+            target.pairs, target.items = target.pairs or Pairs(), target.items or []
+            target = target.pairs if as_pairs else target.items
         if type(target) is not (Pairs if as_pairs else list) or (as_pairs and len(items) % 2):
             raise TypeError("items are put into something that cannot hold them")
         target.extend(items)
