@@ -28,6 +28,7 @@ class TestFlax(FormatSuite):
 
 class TestChunkedFlax(TestFlax):
     dtypes = ("float32", "bfloat16")
+    corruptions = 30
 
     @pytest.fixture(autouse=True)
     def small_chunks(self, monkeypatch):

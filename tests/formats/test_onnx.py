@@ -43,6 +43,7 @@ class TestRawData(FormatSuite):
 class TestTypedFields(FormatSuite):
     format = "onnx"
     dtypes = TORCH_DTYPES[:-1]
+    corruptions = 30
 
     def write(self, folder, arrays):
         kind = helper.np_dtype_to_tensor_dtype
@@ -61,6 +62,7 @@ class TestTypedFields(FormatSuite):
 class TestExternalData(FormatSuite):
     format = "onnx"
     dtypes = ("float32", "bfloat16")
+    corruptions = 30
 
     def write(self, folder, arrays):
         tensors = [from_array(array, name) for name, array in arrays.items()]

@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from tests import needs
 from tests.formats.suite import FormatSuite, messages, open_damaged
+from workbench.formats import orbax
 
 ocp = needs.package("orbax.checkpoint")
 serialization = needs.package("flax.serialization")
@@ -93,3 +94,10 @@ def test_without_tensorstore_the_error_gives_the_install_line(tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(wb.WorkbenchError, match="pip install tensorstore"):
         wb.open(tmp_path)
+
+
+def test_a_forked_process_is_told_to_spawn(tmp_path, monkeypatch):
+    store = wb.open(save(tmp_path, TREE))
+    monkeypatch.setattr(orbax, "_first_process", lambda: -1)
+    with pytest.raises(wb.WorkbenchError, match="spawn"):
+        store[NAMES[0]].numpy()

@@ -51,6 +51,7 @@ def save(folder, state):
 class TestDistributed(FormatSuite):
     format = "torch distributed"
     dtypes = ("float32", "bfloat16", "int64", "bool", "float8_e4m3fn")
+    corruptions = 30
 
     def write(self, folder, arrays):
         return save(folder, {name: to_torch(array) for name, array in arrays.items()})

@@ -4,12 +4,14 @@ tensorstore reads the arrays. On disk a leaf's keys are joined with `.`; here th
 """
 
 import json
+import os
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from math import prod
 from types import ModuleType
 from typing import Any
@@ -37,8 +39,19 @@ _SPARE_CACHE = 1 << 20
 _OPEN_ARRAYS_A_THREAD = 2  # a comparison reads two in step
 
 
+@cache
+def _first_process() -> int:
+    return os.getpid()
+
+
 def _tensorstore() -> ModuleType:
-    return require("tensorstore", "Reading an Orbax checkpoint")
+    module = require("tensorstore", "Reading an Orbax checkpoint")
+    if _first_process() != os.getpid():  # it would abort the process
+        raise ArgumentError(
+            "tensorstore, which reads Orbax checkpoints, cannot run in a forked process. Leave out executor=, or "
+            'give the process pool mp_context=multiprocessing.get_context("spawn").'
+        )
+    return module
 
 
 @contextmanager
@@ -75,13 +88,13 @@ class _ZarrArray(LazyArray):
     def __init__(self, spec: dict[str, Any], shape: Shape, chunk: Shape, dtype: DType, witness: ByteSource) -> None:
         self.shape, self.dtype, self.source = shape, dtype, witness
         band = min(chunk[0], shape[0]) * prod(shape[1:]) if shape else 1
-        cache = {"cache_pool": {"total_bytes_limit": min(2 * band * dtype.block_bytes + _SPARE_CACHE, 1 << 60)}}
-        self.spec = json.dumps(spec | {"context": cache, "recheck_cached_data": "open"})
+        pool = {"cache_pool": {"total_bytes_limit": min(2 * band * dtype.block_bytes + _SPARE_CACHE, 1 << 60)}}
+        self.spec = json.dumps(spec | {"context": pool, "recheck_cached_data": "open"})
 
     def _handle(self) -> Any:
-        key, recent = (self.source, self.spec), _handles.recent
+        tensorstore, key, recent = _tensorstore(), (self.source, self.spec), _handles.recent
         if key not in recent:
-            recent[key] = _tensorstore().open(json.loads(self.spec), open=True, read=True).result()
+            recent[key] = tensorstore.open(json.loads(self.spec), open=True, read=True).result()
             if len(recent) > _OPEN_ARRAYS_A_THREAD:
                 recent.popitem(last=False)
         recent.move_to_end(key)
