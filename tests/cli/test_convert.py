@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests import needs
 from workbench.cli import main
 
 
@@ -57,3 +58,12 @@ def test_dtypes_by_pattern_and_overwriting(capsys):
 def test_refusals(capsys, words, message):
     status, text = convert(capsys, words)
     assert status == 2 and message in text and os.listdir() == ["in.sft"]
+
+
+def test_a_gemma_target_goes_through_its_plan(capsys):
+    sample = needs.sample("gemma/tiny_gemma2_sfp.sbs")
+    os.symlink(sample, "gemma.sbs")
+    status, text = convert(capsys, "gemma.sbs out.sbs --dry-run --json")
+    assert status == 0 and json.loads(text)["table"] and not os.path.exists("out.sbs")
+    status, text = convert(capsys, "gemma.sbs out.sbs --dtype bfloat16 --no-tokenizer --json")
+    assert status == 0 and json.loads(text)["format"] == "sbs"

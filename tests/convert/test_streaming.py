@@ -66,7 +66,7 @@ def test_small_tensors_in_batches_with_each_task_run_twice(tmp_path):
     chosen = [paths[row > 200] for row in range(len(listing))]
     for path in paths:
         create_file(path, int(listing.nbytes.sum()))
-    with pytest.raises(CastOverflowError, match="'t601' holds 1e"):
+    with pytest.raises(CastOverflowError, match="'t601' holds 1,000,000,000"):
         write_listing(listing, chosen, offsets)
 
     row = listing.row("t601")

@@ -30,10 +30,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", help="safetensors, gguf, npz, npy, headerless or sbs, whatever the suffix")
     parser.add_argument("--profile", choices=("sd.cpp",), help="write only what stable-diffusion.cpp loads")
     parser.add_argument("--max-shard-size", metavar="SIZE", help="such as 2GB")
-    parser.add_argument("--tokenizer", metavar="FILE", help="the tokenizer for a .sbs target")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier target; never a source")
     parser.add_argument("--dry-run", action="store_true", help="say what would change or be lost, and write nothing")
     add_json(parser)
+    gemma = parser.add_argument_group("for a .sbs target")
+    gemma.add_argument("--config", metavar="NAME_OR_FILE", help="the model, where it cannot be told from the source")
+    gemma.add_argument("--dialect", choices=("current", "early"), help="the generation of gemma.cpp to write for")
+    tokenizer = gemma.add_mutually_exclusive_group()
+    tokenizer.add_argument("--tokenizer", metavar="FILE", help="the tokenizer, where none is beside the weights")
+    tokenizer.add_argument("--no-tokenizer", action="store_true", help="write the file without one")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -75,7 +80,7 @@ def _dtypes(specs: list[str]) -> Any:
 
 
 def _to_store(store: "wb.Store", arguments: argparse.Namespace) -> int:
-    refuse_options(arguments, ("tokenizer",), "any target but .sbs")
+    refuse_options(arguments, ("config", "dialect", "tokenizer", "no_tokenizer"), "any target but .sbs")
     if arguments.dtype:
         store = store.cast(_dtypes(arguments.dtype), arguments.overflow or "error")
     else:
@@ -98,15 +103,15 @@ def _to_gemma(store: "wb.Store", arguments: argparse.Namespace) -> int:
     dtype = _dtypes(arguments.dtype) if arguments.dtype else None
     if isinstance(dtype, dict):
         raise ArgumentError("A .sbs target takes one --dtype, such as sfp or bfloat16, with no pattern.")
-    plan = wb.gemma.plan(store)
+    plan = wb.gemma.plan(store, arguments.config, dialect=arguments.dialect)
     if not arguments.dry_run:
-        saved = plan.save(arguments.target, dtype=dtype, tokenizer=arguments.tokenizer, overwrite=arguments.overwrite)
-        return report_saved(saved, arguments)
+        tokenizer = False if arguments.no_tokenizer else arguments.tokenizer
+        return report_saved(plan.save(arguments.target, dtype, tokenizer, overwrite=arguments.overwrite), arguments)
     if arguments.json:
-        print_json({"table": plan.table})
+        print_json({"ok": plan.ready, "findings": plan.findings, "table": plan.table})
     else:
         print(plan)
-    return OK
+    return OK if plan.ready else FAILED
 
 
 def report_saved(saved: "wb.Store", arguments: argparse.Namespace) -> int:

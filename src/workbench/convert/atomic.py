@@ -19,6 +19,7 @@ from typing import IO
 from workbench.core.errors import AccessError, ArgumentError, ExistsError, WorkbenchError
 from workbench.core.sources import ByteSource, FileSource
 from workbench.core.text import byte_size, some
+from workbench.formats.files import stem_of
 
 PathLike = str | os.PathLike[str]
 HIDDEN_PREFIX = ".workbench-"
@@ -115,7 +116,8 @@ def atomic_files(
     affected = list(dict.fromkeys([*stale, *names]))
     targets = [home / name for name in affected]
     shown = home / names[0] if len(names) == 1 else home
-    prefix = f"{HIDDEN_PREFIX}{zlib.crc32(os.fsencode(Path(names[-1]).name.partition('.')[0])):08x}-"
+    stem = stem_of(names[-1]) if len(names) > 1 else names[0].partition(".")[0]  # the same for a file and its shards
+    prefix = f"{HIDDEN_PREFIX}{zlib.crc32(os.fsencode(stem)):08x}-"
     try:
         _clear_leftovers(home, prefix)
         check_targets(targets, sources, overwrite)

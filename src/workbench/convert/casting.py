@@ -114,16 +114,19 @@ class CastArray(LazyArray):
         keep = 'overflow="keep" to leave such tensors as they are'
         if value != value:
             return CastOverflowError(f"{subject} holds NaN, which {self.dtype} cannot. Cast with {keep}.")
-        found, low, high = (
-            f"{n:,}" if isinstance(n, int) else number(abs(n) if isinstance(n, complex) else n)
-            for n in (value, *value_range(self.dtype))
-        )
+        found, low, high = map(value_text, (value, *value_range(self.dtype)))
         fits_bfloat16 = self.dtype is dtypes.FLOAT16 and abs(value) <= value_range(dtypes.BFLOAT16)[1]
         return CastOverflowError(
             f"{subject} holds {found}, which would overflow {self.dtype} ({low} to {high}). preview() counts such "
             f'values in every tensor. Cast with {keep}, with overflow="clamp" to take the nearest value that fits, '
             f"or to {'bfloat16' if fits_bfloat16 else 'a wider dtype'}."
         )
+
+
+def value_text(value: Any) -> str:
+    """A value near the edge of a range, where four digits would hide which side it is on."""
+    size = abs(value) if isinstance(value, complex) else value
+    return f"{size:,}" if isinstance(size, int) else f"{size:,.0f}" if 1e3 <= abs(size) < 1e10 else number(size)
 
 
 def carrier_of(data: Array, dtype: DType) -> Array:

@@ -153,14 +153,19 @@ def _to_integer(values: Array, target: DType) -> Converted:
 def _quantise(values: Array, target: DType) -> Converted:
     import gguf
 
+    from workbench.convert.quantise_kernels import ENCODERS
+
     limit, misfits = QUANTISATIONS[target.name], None
     values = values.astype(np.float32, copy=False)
     if values.size and not -limit <= values.min() <= values.max() <= limit:
         misfits = ~(abs(values) <= limit)
         values = np.clip(np.nan_to_num(values), -limit, limit)
-    encoder = gguf.quants._type_traits[gguf.GGMLQuantizationType[target.name]]
-    blocks = values.reshape(-1, target.block_values)
+    blocks = np.require(values, requirements="CAW").reshape(-1, target.block_values)
     out = np.empty((len(blocks), target.block_bytes), np.uint8)
+    if target.name in ENCODERS:
+        ENCODERS[target.name](blocks, out)
+        return Converted(out.reshape(-1), misfits)
+    encoder = gguf.quants._type_traits[gguf.GGMLQuantizationType[target.name]]
     step = _QUANTISED_AT_ONCE // target.block_values
     for start in range(0, len(blocks), step):
         out[start : start + step] = encoder.quantize_blocks(blocks[start : start + step])

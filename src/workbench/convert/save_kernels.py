@@ -10,11 +10,14 @@ from numba.extending import intrinsic
 from workbench.core.dtypes import Array
 from workbench.core.simd import float_bits, float_from_bits, kernel, larger, to_float
 
-_SIDE = 32  # a square of this side stays in the nearest cache while it is turned
+# Rows whose length is a power of two share a cache set, which has room for only eight of them.
+_ROWS, _COLUMNS = 32, 8
 
 
 @intrinsic
-def _half_bits(_: Any, value: Any) -> Any:
+def half_bits(_: Any, value: Any) -> Any:
+    """A float32 rounded to float16, as its bit pattern."""
+
     def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         triple, _, features = context.codegen().magic_tuple()
         if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
@@ -43,7 +46,7 @@ def to_float16(data: Array, out: Array) -> Any:
     for i in range(data.size):
         value = to_float(data[i])
         top = larger(top, np.int32(float_bits(value) & 0x7FFFFFFF))
-        out[i] = _half_bits(value)
+        out[i] = half_bits(value)
     return top
 
 
@@ -80,10 +83,14 @@ def to_small_float(data: Array, table: Array, out: Array) -> Any:
 def transpose_into(data: Array, out: Array, top: int, left: int) -> None:
     """`out[top:, left:] = data.T`, for C-contiguous matrices."""
     width, height = data.shape
-    for row_start in range(0, height, _SIDE):
-        row_stop = row_start + _SIDE if row_start + _SIDE < height else height
-        for start in range(0, width, _SIDE):
-            stop = start + _SIDE if start + _SIDE < width else width
-            for row in range(np.uint64(row_start), np.uint64(row_stop)):
-                for column in range(np.uint64(start), np.uint64(stop)):
+    grouped = width - width % _COLUMNS
+    for first in range(0, height, _ROWS):
+        rows = range(np.uint64(first), np.uint64(first + _ROWS if first + _ROWS < height else height))
+        for start in range(0, grouped, _COLUMNS):
+            for row in rows:
+                for step in range(_COLUMNS):
+                    column = np.uint64(start + step)
                     out[np.uint64(top) + row, np.uint64(left) + column] = data[column, row]
+        for rest in range(grouped, width):
+            for row in rows:
+                out[np.uint64(top) + row, np.uint64(left + rest)] = data[rest, row]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.convert.casting import CastArray, overflowing
+from workbench.convert.casting import CastArray, overflowing, value_text
 from workbench.convert.packed import detect
 from workbench.convert.recasting import cast_rows
 from workbench.convert.rounding import value_range
@@ -12,7 +12,7 @@ from workbench.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing, objects
 from workbench.core.scan import ExecutorLike
-from workbench.core.text import number, shape_text, some
+from workbench.core.text import shape_text, some
 from workbench.core.tiles import Shape
 
 PROFILE = "sd.cpp"
@@ -66,7 +66,7 @@ def loadable_listing(checkpoint: Checkpoint, executor: ExecutorLike = None) -> L
         target = failed[0].dtype
         raise ArgumentError(
             f"Values in {some(repr(array.name) for array in failed)} do not fit {target} (at most "
-            f"{number(value_range(target)[1])} in size), which is the widest that stable-diffusion.cpp has. Drop such "
-            f'tensors, or use cast({{{failed[0].name!r}: "{target}"}}, overflow="clamp").'
+            f"{value_text(value_range(target)[1])} in size), which is the widest that stable-diffusion.cpp has. "
+            f'Drop such tensors, or use cast({{{failed[0].name!r}: "{target}"}}, overflow="clamp").'
         )
     return cast

@@ -4,8 +4,10 @@ Each task reads its own bytes and writes them in place, so tasks may run in any 
 files, and more than once.
 """
 
+import ctypes
 import io
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from math import prod
 from pathlib import Path
@@ -46,6 +48,10 @@ def create_file(path: Path, size: int, pieces: Iterable[tuple[int, bytes]] = ())
             file.seek(offset)
             file.write(data)
         file.truncate(size)
+        if sys.platform == "linux":
+            # Blocks that are reserved are quicker to fill. This call does nothing where the file system cannot
+            # reserve them, whereas os.posix_fallocate would then write to every one.
+            ctypes.CDLL(None).fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def write_arrays(placements: Iterable[Placement], executor: ExecutorLike = None, label: str = "Saving") -> None:
@@ -189,6 +195,7 @@ def _array_job(array: LazyArray, path: str, offset: int) -> Job:
     # Remote and deflated reads must stay long and in order, and some arrays can only be worked out whole.
     if prod(large) < array.size and not any(source.sequential or source.remote for source in sources):
         large = tiles.covering_tile([large, tiles.row_major_tile(shape, most)], most)
+        large = (*large[:-1], min(shape[-1], max(large[-1], most // prod(large[:-1]))))  # writes cost more than reads
     if unit > 1:
         return Job((array,), _Whole(path, offset), _whole_blocks(large, unit))
     steps = tuple(-(-size // side) for size, side in zip(shape, tile, strict=True))  # least along the source's runs

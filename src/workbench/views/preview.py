@@ -75,7 +75,8 @@ def _tables(forecast: Forecast) -> dict[str, pd.DataFrame]:
         worst_first = np.argsort(loader["status"].map(STATUSES.index).to_numpy(), kind="stable")
         shown = loader.iloc[worst_first].drop(columns=["layer", "module"])
         tables["As stable-diffusion.cpp sees it"] = shown.assign(ggml_type=shown["ggml_type"].fillna(""))
-    tables["By dtype" if loader is None else "What the profile writes"] = _by_dtype(changes)
+    if loader is None or forecast.files:
+        tables["By dtype" if loader is None else "What the profile writes"] = _by_dtype(changes)
     harmed = changes[changes[["overflows", "zeroed", "max_abs"]].any(axis=1)]
     if len(harmed):
         worst = harmed.sort_values(["overflows", "rel_l2"], ascending=False, kind="stable")
@@ -89,6 +90,10 @@ def _most(title: str) -> int:
     return _MOST_TENSORS if title.startswith("Tensors") else 2 * _MOST_TENSORS
 
 
+def _unbroken(shape: object) -> html.Html:
+    return html.tag("span", html.cell_text("ne", shape), style="white-space: nowrap")
+
+
 def preview_html(forecast: Forecast) -> html.Html:
     return html.page(
         "Preview",
@@ -96,7 +101,7 @@ def preview_html(forecast: Forecast) -> html.Html:
         html.facts(_headline(forecast)),
         *(html.banner(tone, message) for tone, message in _messages(forecast)),
         *(
-            html.section(title, html.table(table, _most(title)), is_open=title != "Files")
+            html.section(title, html.table(table, _most(title), {"ne": _unbroken}), is_open=title != "Files")
             for title, table in _tables(forecast).items()
         ),
     )
