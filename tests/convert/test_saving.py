@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import subprocess
@@ -83,7 +84,7 @@ def test_small_floats_and_metadata_are_kept(tmp_path):
     assert saved.metadata == {"note": "é", "step": "7", "betas": "[0.9, 0.5]"}
     saved.save(tmp_path / "b.safetensors")
     assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes()
-    store.cast("float32").save(tmp_path / "a.npz")
+    assert store.cast("float32").save(tmp_path / "a.npz").metadata["step"] == 7
     with zipfile.ZipFile(tmp_path / "a.npz") as archive:
         assert json.loads(archive.comment) == {"note": "é", "step": 7, "betas": [0.9, 0.5]}
 
@@ -197,7 +198,7 @@ def test_saving_over_a_file_that_is_mapped_leaves_the_map_whole(tmp_path):
 def test_saving_to_the_path_that_was_opened_is_refused(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file(weights(), path)
-    for store in (wb.open(path), wb.open(tmp_path).cast("float16")):
+    for store in (wb.open(path), wb.open(path.as_uri()), wb.open(tmp_path).cast("float16")):
         for target, size in ((path, None), (path, "17kB"), (tmp_path, None), (tmp_path, "17kB")):
             with pytest.raises(ExistsError, match="being read"):
                 store.save(target, max_shard_size=size, overwrite=True)
@@ -219,17 +220,18 @@ def test_a_mask_of_1e30_does_not_become_inf(tmp_path):
     assert store.cast("bfloat16").save(path, overwrite=True)["mask"][0] == pytest.approx(1e30, rel=0.01)
 
 
-def test_an_interrupt_while_writing_leaves_the_earlier_save(tmp_path, monkeypatch):
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+def test_a_failure_while_writing_leaves_the_earlier_save(tmp_path, monkeypatch, failure):
     wb.open(weights()).save(tmp_path, max_shard_size="17kB")
     before, write, calls = sorted(os.listdir(tmp_path)), streaming._write_at, iter(range(3))
 
     def interrupted(*arguments):
         if next(calls, None) is None:
-            raise KeyboardInterrupt
+            raise failure
         return write(*arguments)
 
     monkeypatch.setattr(streaming, "_write_at", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises((KeyboardInterrupt, wb.WorkbenchError)):
         wb.open(weights(1)).save(tmp_path, max_shard_size="17kB", overwrite=True)
     assert sorted(os.listdir(tmp_path)) == before
     assert_same(wb.open(tmp_path).to_numpy(), weights())

@@ -35,7 +35,7 @@ def loader_table(checkpoint: Checkpoint, executor: ExecutorLike = None) -> pd.Da
 
     narrowed = loads & np.array([dtype.bits == 64 for dtype in listing.dtypes], bool)
     lost = cast_losses(cast_rows(listing, np.where(narrowed, in_memory, listing.dtypes)), ~narrowed, executor)
-    for row in np.flatnonzero(lost.overflows):
+    for row in np.flatnonzero(lost.overflows).tolist():
         fate = "wrap around" if in_memory[row] is sdcpp.INT32 else "become Inf"
         status[row] = "damaged"
         note[row] = f"{plural(lost.overflows[row], 'value')} past the range of {in_memory[row].gguf} would {fate}"

@@ -68,7 +68,7 @@ def _targets(listing: Listing, dtype: Any) -> tuple[Array, Array]:
         rows, in_full = np.zeros_like(named), np.zeros_like(named)
         rows[selection.required_rows(listing, pattern)] = True
         names = [pattern] if isinstance(pattern, str | re.Pattern) else pattern
-        in_full[[listing.rows[name] for name in names if name in listing]] = True
+        in_full[[listing.rows[str(name)] for name in names if name in listing]] = True
         if spec is not None:
             target = _target(spec)
             if target.is_floating and (rows & floating).any():

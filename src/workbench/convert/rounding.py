@@ -67,7 +67,7 @@ def convert(block: Array, source: DType, target: DType) -> Converted:
         if target.kind == "complex":
             parts = source.values(block).astype(np.complex128).view(np.float64)
             data, misfits = _to_wide_float(parts, np.finfo(target.carrier).dtype)
-            return Converted(data.view(target.carrier), None if misfits is None else misfits.reshape(-1, 2).any(1))
+            return Converted(data.view(target.carrier), None if misfits is None else misfits[0::2] | misfits[1::2])
         if target is FLOAT32 and source in (BFLOAT16, FLOAT16):
             return Converted(_widen(block, source))
         if target.block_bytes >= 4:
@@ -160,7 +160,7 @@ def _quantise(values: Array, target: DType) -> Converted:
     if values.size and not -limit <= values.min() <= values.max() <= limit:
         misfits = ~(abs(values) <= limit)
         values = np.clip(np.nan_to_num(values), -limit, limit)
-    blocks = np.require(values, requirements="CAW").reshape(-1, target.block_values)
+    blocks = np.require(values, requirements=["C", "A", "W"]).reshape(-1, target.block_values)
     out = np.empty((len(blocks), target.block_bytes), np.uint8)
     if target.name in ENCODERS:
         ENCODERS[target.name](blocks, out)

@@ -61,7 +61,7 @@ def write_arrays(placements: Iterable[Placement], executor: ExecutorLike = None,
 
 def write_listing(
     listing: Listing,
-    paths: Path | Sequence[Path],
+    paths: Path | Sequence[Path] | Array,
     offsets: Sequence[int] | Array,
     executor: ExecutorLike = None,
     label: str = "Saving",
@@ -229,7 +229,7 @@ def _copy_into(out: Array, box: Box, block: Array) -> None:
 
     bits = f"u{block.itemsize}"  # one compiled kernel serves every dtype of a size
     for index in np.ndindex(block.shape[:-2]):
-        rows = np.require(block[index].T, requirements="CAW")
+        rows = np.require(block[index].T, requirements=["C", "A", "W"])
         transpose_into(rows.view(bits), out[box[:-2]][index].view(bits), box[-2].start, box[-1].start)
 
 

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -37,7 +38,8 @@ def _is_numpy_type(dtype: DType) -> bool:
 
 
 class HeaderlessWriter(Writer):
-    name, suffixes = "headerless", (".bin", ".raw")
+    name = "headerless"
+    suffixes: ClassVar[tuple[str, ...]] = (".bin", ".raw")
 
     def can_name(self, dtype: DType) -> bool:
         return dtype.kind != "block" or dtype.unpack is not None
