@@ -102,15 +102,18 @@ def cases(inputs):
     )
     emb, units = wb.open(path).embeddings(tokenizer=words), []
 
-    def with_copy(name, queries, target):
+    def with_copy(name, emb, queries, target):
         def make_copy():
             units[:] = units or [normalised_copy(path)]
 
         ours, peer = lambda: emb.neighbors(queries), lambda: numpy_neighbours(units[0], queries)
         return Case(name, ours, peer, "NumPy on a float32 copy", same_ids, [path], target, before=make_copy)
 
-    yield with_copy("Neighbours, later queries", [QUERY + 1], 1)
-    yield with_copy("Neighbours, 32 queries at once", list(range(32)), None)
+    yield with_copy("Neighbours, later queries", emb, [QUERY + 1], 1)
+    yield with_copy("Neighbours, 32 queries at once", emb, list(range(32)), None)
+    in_memory = wb.open(path).copy().embeddings()
+    yield with_copy("Neighbours, later queries, on store.copy() in bfloat16", in_memory, [QUERY + 1], 1)
+    del in_memory
     units.clear()
 
     yield Case(

@@ -9,8 +9,8 @@ from workbench.core.dtypes import Array
 from workbench.core.simd import float_bits, float_from_bits, summing_kernel, to_float
 
 _COSINE, _DOT = 0, 1  # places in neighbours.METRICS
-# Outside this range, a float32 sum of squares has overflowed or lost bits.
-_SMALLEST, _LARGEST = 1e-24, 1e30
+# Outside this range, a norm from float32 squares has overflowed or lost bits.
+_SMALLEST, _LARGEST = 1e-12, 1e15
 
 
 @summing_kernel
@@ -41,14 +41,19 @@ def rough_products_of_pairs(pairs: Array, evens: Array, odds: Array, dots: Array
 
 
 @summing_kernel
-def widen_rows(data: Array, out: Array, squares: Array) -> None:
-    """The rows in float32, for a matrix product, and each one's sum of squares."""
-    for row in range(data.shape[0]):
-        total = np.float32(0)
-        for i in range(data.shape[1]):
-            value = out[row, i] = np.float32(to_float(data[row, i]))
-            total += value * value
-        squares[row] = total
+def rough_products_by_fours(data: Array, units: Array, dots: Array, squares: Array) -> None:
+    """The same for at least four queries, which share the decoding of each value four at a time."""
+    for start in range(0, units.shape[0], 4):
+        query = start if start + 4 <= units.shape[0] else units.shape[0] - 4  # the last four may overlap
+        first, second, third, fourth = units[query], units[query + 1], units[query + 2], units[query + 3]
+        for row in range(data.shape[0]):
+            a = b = c = d = total = np.float32(0)
+            for i in range(data.shape[1]):
+                value = np.float32(to_float(data[row, i]))
+                a, b, c, d = a + value * first[i], b + value * second[i], c + value * third[i], d + value * fourth[i]
+                total += value * value
+            dots[row, query], dots[row, query + 1], dots[row, query + 2], dots[row, query + 3] = a, b, c, d
+            squares[row] = total
 
 
 @summing_kernel
@@ -72,11 +77,10 @@ def keep_best(
     kept = scores.shape[1]
     slack = (width + 8) * 2.0**-23  # twice the worst rounding of a float32 sum, in any order
     for row in range(rows):
+        norm = math.sqrt(np.float64(rough_sums[row]))
         for query in range(queries.shape[0]):
-            rough_dot, rough_squares = rough_dots[row, query], rough_sums[row]
-            length = lengths[query]
-            if _SMALLEST < rough_squares < _LARGEST:
-                norm = math.sqrt(np.float64(rough_squares))
+            rough_dot, length = rough_dots[row, query], lengths[query]
+            if _SMALLEST < norm < _LARGEST:
                 if metric == _COSINE:
                     most = rough_dot / norm + slack
                 elif metric == _DOT:

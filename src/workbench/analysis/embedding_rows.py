@@ -151,3 +151,8 @@ def _equal_band(job: Job, band: Box) -> bool:
         return np.array_equal(first.dtype.values(a), second.dtype.values(b), equal_nan=True)
 
     return all(map(equal, block_boxes(job, band)))
+
+
+def norm_edges(norms: Array, bins: int) -> Array:
+    """Bins for finite norms. They start at zero, so that rows all of one length still get a range."""
+    return np.linspace(0, 1.02 * norms.max(initial=0) or 1, bins + 1)

@@ -2,6 +2,7 @@
 
 import re
 
+from workbench.convert import packed
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, UnknownNameError
 from workbench.core.text import plural, shape_text, some
@@ -59,6 +60,9 @@ def find_token_table(checkpoint: Checkpoint) -> str:
     'model.embed_tokens.weight'
     """
     if tables := token_tables(checkpoint):
+        return tables[0]
+    packing = packed.detect(checkpoint)  # its codes may go by another name, such as weight_packed
+    if tables := [name for name in (packing.modules if packing else ()) if _rank(name) is not None]:
         return tables[0]
     if lost := [name for name in checkpoint.absent if _rank(name) is not None]:
         raise UnknownNameError(f"The token table {lost[0]!r} is lost: {checkpoint.absent[lost[0]]}.")

@@ -12,7 +12,6 @@ from workbench.core.scan import ExecutorLike, Job
 from workbench.core.tiles import Box
 
 METRICS = ("cosine", "dot", "euclidean")
-_MANY_QUERIES = 12  # from here on a matrix product is faster
 
 
 class _Search(NamedTuple):
@@ -54,7 +53,9 @@ def nearest(array: LazyArray, queries: Array, k: int, metric: str, executor: Exe
     queries = np.array(queries, np.float64, order="C")
     units = unit_rows(queries).astype(np.float32)
     halves = units[:, 0::2].copy(), units[:, 1::2].copy()
-    search = _Search(min(k, array.shape[0]), metric_number(metric), queries, np.linalg.norm(queries, axis=1), units, halves)
+    search = _Search(
+        min(k, array.shape[0]), metric_number(metric), queries, np.linalg.norm(queries, axis=1), units, halves
+    )
     return _best(scan_rows((array,), _search_band, _merge, search, executor, "Searching"))
 
 
@@ -66,11 +67,8 @@ def _search_band(job: Job, band: Box) -> Nearest:
     scores, ids = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
     for rows, data in kernel_blocks(job, band):
         dots, squares = np.empty((len(data), len(queries)), np.float32), np.empty(len(data), np.float32)
-        if len(queries) >= _MANY_QUERIES:
-            widened = np.empty(data.shape, np.float32)
-            kernels.widen_rows(data, widened, squares)
-            with np.errstate(all="ignore"):
-                np.matmul(widened, units.T, out=dots)
+        if len(queries) >= 4:
+            kernels.rough_products_by_fours(data, units, dots, squares)
         elif data.dtype == np.uint16 and data.shape[1] % 2 == 0 and data.ctypes.data % 4 == 0:
             kernels.rough_products_of_pairs(data.view(np.int32), *halves, dots, squares)
         else:

@@ -14,9 +14,9 @@ from workbench.core.tiles import Box
 Partial = TypeVar("Partial")
 
 # A kernel gets a long band of rows and reads it in blocks, so that what it has learnt carries from block to block.
-_BAND_BYTES, _BLOCK_BYTES = 16 << 20, 1 << 20
-_SLOW_BLOCK_BYTES = 4 << 20  # for a server, or a matrix that is stored by columns
+_BAND_BYTES, _BLOCK_BYTES = 48 << 20, 4 << 20
 _FEWEST_BANDS = 16
+_MOST_THREADS = 8  # enough to fill the memory bus; a kernel may widen its block to float64
 
 
 def _rows_in(array: LazyArray, nbytes: int) -> int:
@@ -24,8 +24,7 @@ def _rows_in(array: LazyArray, nbytes: int) -> int:
 
 
 def _block_rows(array: LazyArray) -> int:
-    slow = array.tile(array.shape[1])[0] > 1 or any(source.remote for source in array.sources())
-    return _rows_in(array, _SLOW_BLOCK_BYTES if slow else _BLOCK_BYTES)
+    return _rows_in(array, _BLOCK_BYTES)
 
 
 def scan_rows(
@@ -39,7 +38,9 @@ def scan_rows(
     """`kernel` on each band of rows of matrices that are not empty, merged in order."""
     rows, width = arrays[0].shape
     band = max(_block_rows(arrays[0]), min(_rows_in(arrays[0], _BAND_BYTES), rows // _FEWEST_BANDS))
-    (result,) = scan([Job(arrays, context, (band, width))], kernel, merge, executor=executor, label=label)
+    (result,) = scan(
+        [Job(arrays, context, (band, width))], kernel, merge, executor=executor, label=label, most_threads=_MOST_THREADS
+    )
     assert result is not None
     return result
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.analysis.embedding_rows import equal_values
 from workbench.analysis.embedding_table import find_output_head, find_token_table, token_tables
-from workbench.convert import loading
+from workbench.convert import loading, packed
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding, Severity
 from workbench.core.errors import ArgumentError, FormatError, UnknownNameError, warn
@@ -47,9 +47,13 @@ class TokenTable:
     def _remote(self) -> bool:
         return any(source.remote for source in self.array.sources())
 
+    @property
+    def fetched_each_time(self) -> bool:
+        return self._remote and self.array.nbytes > _KEPT_BYTES
+
     def scanned(self) -> LazyArray:
         """The array, for a pass over every row."""
-        if self._remote and self.array.nbytes <= _KEPT_BYTES:
+        if self._remote and not self.fetched_each_time:
             self.array = loading.snapshot(Listing.of({self.name: self.array})).array(0)
         return self.array
 
@@ -88,7 +92,7 @@ class TokenTable:
             findings += self.tie()[1]
         else:
             findings.append(self._finding("note", f"The output head is {head}; .tied compares their values."))
-        if self._remote and self.array.nbytes > _KEPT_BYTES:
+        if self.fetched_each_time:
             message = f"Each search fetches {byte_size(self.array.nbytes)}. To fetch it once, use store.download()."
             findings.append(self._finding("note", message))
         return findings
@@ -183,5 +187,17 @@ def _own_tokenizer(checkpoint: Checkpoint, name: str) -> Tokenizer | None:
 
 
 def _unpacked(checkpoint: Checkpoint, name: str) -> tuple[Checkpoint, str]:
-    """The checkpoint in which `name` holds plain values, and how they are stored."""
-    return checkpoint, checkpoint.listing[name].dtype.name
+    """The checkpoint with `name` and the output head as plain values, and how `name` is stored."""
+    listing, packing = checkpoint.listing, packed.detect(checkpoint)
+    if packing and packing.problem:  # a table of ordinary floats is sound whatever the other weights are
+        if name not in listing or listing[name].dtype.bits < 16 or not listing[name].dtype.is_floating:
+            raise FormatError(packing.problem)
+        packing = None
+    if packing is None:
+        return checkpoint, listing[name].dtype.name
+    plain = packed.dequantize(checkpoint)
+    if name in packing.modules:
+        return plain, packing.scheme
+    stored = listing[name]  # dequantising would widen it to float32
+    kept = plain.listing.with_arrays({plain.listing.row(name): stored}) if name in plain.listing else listing
+    return replace(plain, listing=kept), stored.dtype.name

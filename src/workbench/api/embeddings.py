@@ -16,8 +16,8 @@ from workbench.core.checkpoint import Checkpoint, findings_table
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
-from workbench.core.text import plural, printable
-from workbench.formats.vocabulary import Tokenizer, visible
+from workbench.core.text import byte_size, plural, printable
+from workbench.formats.vocabulary import SPACE, Tokenizer, visible
 from workbench.views.embedding_display import Projection, Similarities, TokenFrame, embeddings_html
 
 if TYPE_CHECKING:
@@ -105,8 +105,10 @@ class Embeddings:
         return self._frame(np.arange(len(self)))
 
     @cached_property
-    def _folded(self) -> list[str]:
-        return [text.casefold() for text in self._vocabulary["token"].tolist()]
+    def _folded(self) -> tuple[list[str], Array]:
+        """What `search` looks through: each token in lower case, and its length without a leading space."""
+        texts = [text.casefold() for text in self._vocabulary["token"].tolist()]
+        return texts, np.array([len(text.removeprefix(SPACE)) for text in texts])
 
     def tokenize(self, text: str) -> pd.DataFrame:
         """The tokens that `text` splits into: `id`, `token`.
@@ -124,12 +126,12 @@ class Embeddings:
         """
         exact = self._queries.tokenizer(text).find(text)
         as_typed, as_shown = visible(text.encode("utf-8", "backslashreplace")).casefold(), text.casefold()
-        texts = self._folded
-        found = [token for token, shown in enumerate(texts) if as_typed in shown or as_shown in shown]
+        texts, lengths = self._folded
+        matches = np.array([as_typed in shown or as_shown in shown for shown in texts])
         if exact is not None and exact < len(self):
-            found = list({exact, *found})
-        found.sort(key=lambda token: (token != exact, len(texts[token].lstrip("␣")), token))
-        return self._frame(found)
+            matches[exact] = True
+        found = np.flatnonzero(matches)
+        return self._vocabulary.take(found[np.lexsort((lengths[found], found != exact))]).reset_index(drop=True)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -276,6 +278,11 @@ class Embeddings:
         """
         from workbench.views.widgets.embedding_explorer import EmbeddingExplorer
 
+        if self._source.fetched_each_time:
+            raise ArgumentError(
+                f"Each click would fetch {self.name!r} again, and it has {byte_size(self._source.array.nbytes)}. "
+                "Fetch it once: store.download().embeddings().explore()."
+            )
         return EmbeddingExplorer(self, None if token is None else self.id(token))
 
     def __repr__(self) -> str:

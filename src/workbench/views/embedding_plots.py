@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from workbench.analysis.embedding_rows import norm_edges
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.text import plural
@@ -102,7 +103,7 @@ def norms(table: pd.DataFrame, name: str) -> Figure:
     finite = table[~table["nan"]]
     odd = finite["untrained"] | finite["padding"]
     kinds = {"ordinary": ~odd, "probably untrained": finite["untrained"], "padding": finite["padding"]}
-    edges = np.histogram_bin_edges(finite["norm"], 80)
+    edges = norm_edges(finite["norm"].to_numpy(), 80)
     for (kind, mask), colour in zip(kinds.items(), (PALETTE[0], PALETTE[1], PALETTE[-1]), strict=True):
         if mask.any():
             counts = np.histogram(finite["norm"][mask], edges)[0]

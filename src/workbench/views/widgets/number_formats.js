@@ -1,0 +1,45 @@
+// The picture is markup that the kernel makes from numbers alone. Each bit knows the value that flipping it gives.
+
+function render({ model, el }) {
+  const error = errorBanner();
+  const send = (what, details) =>
+    ask(model, what, details).then(
+      () => error.show(""),
+      (failure) => error.show(failure.message),
+    );
+  const input = make("input", "wb-mono", { type: "text", spellcheck: false, "aria-label": "number" });
+  input.onchange = () => send("change", { text: input.value });
+  const button = (label, onclick) => make("button", "wb-button", { onclick }, label);
+  const scaled = (factor) => () => send("change", { text: String(input.value * factor) });
+  const buttons = [button("÷ 10", scaled(0.1)), button("× 10", scaled(10)), button("Reset", () => send("reset"))];
+  const hint = make("span", "wb-quiet", {}, "Type a number and press Enter, or click a bit to flip it.");
+  const [block, picture] = [make("div", "wb-block"), make("div")];
+
+  picture.onclick = ({ target }) => {
+    const { flipped } = target.dataset;
+    if (!flipped) return;
+    if (Number.isFinite(Number(flipped))) send("change", { text: flipped });
+    else error.show(`With that bit flipped, the pattern means ${flipped === "nan" ? "NaN: not a number" : "infinity"}.`);
+  };
+
+  function draw() {
+    const { picture: markup, values, at } = model.get("_state");
+    picture.innerHTML = markup;
+    input.value = Number(values[at].toPrecision(9));
+    const largest = Math.max(...values.map(Math.abs)) || 1;
+    const columns = values.map((value, position) => {
+      const stem = make("span");
+      Object.assign(stem.style, { height: `${(50 * Math.abs(value)) / largest}%`, [value < 0 ? "top" : "bottom"]: "50%" });
+      const about = { title: String(value), "aria-label": `value ${position}`, "aria-pressed": position === at };
+      return make("button", "", { ...about, onclick: () => send("choose", { position }) }, stem);
+    });
+    block.replaceChildren(...columns, make("span", "wb-quiet", {}, "The block: click a value."));
+    block.hidden = values.length < 2;
+  }
+
+  el.append(frame("wb-formats", make("div", "wb-bar", {}, input, ...buttons, hint), block, picture, error.element));
+  model.on("change:_state", draw);
+  draw();
+}
+
+export default { render };
