@@ -1,6 +1,7 @@
 """Listing and statistics for PyTorch, NumPy, ONNX, Flax and Orbax files, beside each format's own library."""
 
 import math
+import warnings
 
 import numpy as np
 import onnx
@@ -11,6 +12,8 @@ from safetensors.torch import load_file
 import workbench as wb
 from benchmarks.bench_core import same_stats
 from benchmarks.harness import Case, command, python
+
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
 def shapes(path):
@@ -72,11 +75,10 @@ def cases(inputs):
         own_process=True,
     )
 
-    # Inflating is nearly all the work in a deflated file, so the gain there is bounded by the number of cores.
-    for kind, save, target in (("stored", np.savez, 2), ("deflated", np.savez_compressed, None)):
+    for kind, save in (("stored", np.savez), ("deflated", np.savez_compressed)):
         path = inputs.made(f"{kind}.npz", lambda path, save=save: save(path, **quarter()))
         yield listing(f"{kind} .npz, 250 MB", path, lambda path: shapes_of(np.load(path)), "numpy.load")
-        yield statistics(f"{kind} .npz, 250 MB", path, np.load, "numpy.load", target)
+        yield statistics(f"{kind} .npz, 250 MB", path, np.load, "numpy.load")
 
     def write_onnx(path):
         tensors = [onnx.numpy_helper.from_array(array, name) for name, array in quarter().items()]

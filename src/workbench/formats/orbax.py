@@ -168,7 +168,9 @@ class _Tree:
             leaves = self._leaves(store)
             limits.enforce(len(leaves), limits.TENSORS, "tensors", self.folder.name)
             paths = [self.folder.inside(path) for path, _, _ in leaves]
-            reads = [{file: store.read(f"{path}/{file}") for file in _ARRAY_FILES} for path in paths]
+            is_zarr3 = self.described.get("use_zarr3")
+            wanted = [file for file, driver in _ARRAY_FILES.items() if is_zarr3 in (None, driver == "zarr3")]
+            reads = [{file: store.read(f"{path}/{file}") for file in wanted} for path in paths]
             found = [{file: read.result().value for file, read in pending.items()} for pending in reads]
         absent = {}
         for path, (_, name, kind), texts in zip(paths, leaves, found, strict=True):

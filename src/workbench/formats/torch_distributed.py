@@ -3,7 +3,6 @@
 Every chunk is a small PyTorch file of its own, inside a `.distcp`. It is opened when its values are first read.
 """
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from workbench.core import layout, limits
@@ -44,12 +43,12 @@ class _Placed(NamedTuple):
 
 class _Chunk(LazyArray):
     source: ByteSource
+    _stored: LazyArray | None = None
 
     def __init__(self, source: ByteSource, shape: Shape, dtype: DType) -> None:
         self.source, self.shape, self.dtype = source, shape, dtype
 
-    @cached_property
-    def _stored(self) -> LazyArray:
+    def _open(self) -> LazyArray:
         listing = _read_item(self.source, "chunk").listing
         if len(listing) != 1 or (listing.shapes[0], listing.dtypes[0]) != (self.shape, self.dtype):
             raise FormatError(
@@ -59,6 +58,7 @@ class _Chunk(LazyArray):
         return listing.array(0)
 
     def read(self, box: Box) -> Array:
+        self._stored = self._stored or self._open()
         return self._stored.read(box)
 
 

@@ -58,10 +58,9 @@ class Archive:
             raise FormatError(f"{where} is {how}. Unpack the archive, and zip it again in the usual way.")
         if start == 0 or header >= source.size or size > (packed_size + 1) * _BEST_DEFLATE_RATIO:
             raise _misplaced(where)
-        packed = _Unlocated(source, header, packed_size, where)
+        packed = _Unlocated(source, header, start, packed_size, where)
         if start or self.damage:
-            packed.start = start or packed.start
-            packed.size = max(0, min(packed_size, source.size - packed.start))
+            packed.size = max(0, min(packed_size, source.size - packed.start()))
         if method == _STORED:
             return packed, 0, min(size, packed.size)
         # Part of a deflated member is gone: its start can be read, but there is no telling how much of it.
@@ -90,18 +89,27 @@ class Archive:
         return starts
 
 
-class _Unlocated(Window):
+class _Unlocated(ByteSource):
     """A member whose header is read only with its data, so that listing a remote archive costs no request for it."""
 
-    def __init__(self, whole: ByteSource, header: int, size: int, name: str) -> None:
+    def __init__(self, whole: ByteSource, header: int, start: int | None, size: int, name: str) -> None:
         self.whole, self.header, self.size, self.name, self.remote = whole, header, size, name, whole.remote
+        self._start = start  # no cached_property: in Python 3.11 its one lock would queue every thread's request
 
-    @cached_property
-    def start(self) -> int:  # type: ignore[override]
-        magic, *_, name_length, extra_length = _LOCAL_HEADER.unpack(self.whole.read(self.header, _LOCAL_HEADER.size))
-        if magic != _LOCAL:
-            raise _misplaced(self.name)
-        return self.header + _LOCAL_HEADER.size + name_length + extra_length
+    @property
+    def origin(self) -> ByteSource:
+        return self.whole.origin
+
+    def start(self) -> int:
+        if self._start is None:
+            magic, *_, name, extra = _LOCAL_HEADER.unpack(self.whole.read(self.header, _LOCAL_HEADER.size))
+            if magic != _LOCAL:
+                raise _misplaced(self.name)
+            self._start = self.header + _LOCAL_HEADER.size + name + extra
+        return self._start
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        Window(self.whole, self.start(), self.size, self.name)._fill(offset, buffer)
 
 
 class Misplaced(FormatError):
