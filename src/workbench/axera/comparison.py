@@ -1,0 +1,189 @@
+"""`wb.axera.compare`: one prompt through two models, layer by layer."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from workbench.axera.cpu import reference
+from workbench.axera.errors import DeviceError
+from workbench.axera.language_model import LanguageModel
+from workbench.axera.prompts import Prompt
+from workbench.axera.worker.graphs import Array
+from workbench.core.errors import ArgumentError
+from workbench.core.text import plural
+from workbench.views import html
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+EMBEDDINGS, PER_LAYER, POST = "embeddings", "per-layer inputs", "post"
+# Quantisation gives every layer some error, so a stage is judged against the median layer, within these bounds.
+_TIMES_THE_MEDIAN, _LEAST_TOLERANCE, _MOST_TOLERANCE = 5, 0.02, 0.5
+_PIECE = 32  # tokens at a time, for a model that has no chunk of its own
+
+
+class _Trace(NamedTuple):
+    states: Array  # (layers + 1, tokens, hidden)
+    per_layer: Array | None
+    logits: Array  # after the last token
+
+
+def compare(
+    a: Any, b: Any, prompt: Prompt, *, new_tokens: int = 3, tolerance: float | None = None, **options: Any
+) -> "Comparison":
+    """Run a prompt through `a`, the baseline, and through `b`, and find the first stage where `b` goes wrong.
+
+    Each is a language model, or a store to run on the CPU. Every layer of `b` is also run on the input that `a`'s
+    had, so that its own error is told apart from what it inherits. `new_tokens` of `a`'s answer follow the prompt,
+    to try the decode groups too. A stage is bad where its own relative error is above `tolerance`: by default five
+    times the median layer's, but from 2% to 50%. `system` and `template` are as in `generate`.
+
+    >>> wb.axera.compare(wb.example(), wb.example("tiny-llama-nan"), "the cat").first_bad
+    'layer 3'
+    """
+    a, b = (model if isinstance(model, LanguageModel) else reference(model) for model in (a, b))
+    sizes = [f"{model.layers} layers of width {model.hidden_size} and {model.vocabulary:,} tokens" for model in (a, b)]
+    if sizes[0] != sizes[1]:
+        raise ArgumentError(f"{a.name} has {sizes[0]}, but {b.name} has {sizes[1]}. Compare two builds of one model.")
+    if new_tokens < 0 or (tolerance is not None and not tolerance >= 0):
+        raise ArgumentError(f"new_tokens and tolerance cannot be negative, but are {new_tokens} and {tolerance}.")
+    tokens = (a if a.tokenizer else b).prompter.encode(prompt, **options)
+    answer = _answer(a, tokens, min(new_tokens, min(a.context, b.context) - len(tokens)))
+    step = next((model.chunk for model in (b, a) if model.chunk > 1), _PIECE)
+    pieces = [(tokens[start : start + step], start, True) for start in range(0, len(tokens), step)]
+    pieces += [([token], start, False) for start, token in enumerate(answer, len(tokens))]
+
+    # Two passes, so that memory holds only one piece's states.
+    rows: list[tuple[str, str, float]] = []
+    agreeing = 0
+    for alone in (False, True):
+        for piece, start, chunked in pieces:
+            first = _trace(a, piece, start, chunked)
+            second = _trace(b, piece, start, chunked, first.states if alone else None)
+            column = "accumulated" if not alone else "prefill" if chunked else "decode"
+            rows += [(stage, column, error) for stage, errors in _errors(first, second) for error in errors]
+            if not alone and start + len(piece) >= len(tokens):
+                agreeing += bool(np.isfinite(second.logits).all() and first.logits.argmax() == second.logits.argmax())
+
+    table = _table(rows)
+    own = table[["prefill", "decode"]].max(axis=1)
+    if tolerance is None:
+        median = np.quantile(own[table["layer"].notna()], 0.5, method="lower")
+        tolerance = float(np.clip(_TIMES_THE_MEDIAN * median, _LEAST_TOLERANCE, _MOST_TOLERANCE))
+    names = f"{a.name} ({a.place})", f"{b.name} ({b.place})"
+    return Comparison(table.assign(bad=own > tolerance), tolerance, *names, len(tokens), len(answer), agreeing)
+
+
+def _answer(model: LanguageModel, tokens: list[int], count: int) -> list[int]:
+    """The baseline's next tokens. Where it is the broken one, any tokens will do."""
+    if count < 1:
+        return []
+    try:
+        return model.generate(tokens, count, stop=()).tokens
+    except DeviceError:
+        return tokens[-1:] * count
+
+
+def _trace(model: LanguageModel, tokens: Sequence[int], start: int, chunked: bool, forced: Any = None) -> _Trace:
+    with closing(model.runner.stream("trace", tokens=tokens, start=start, chunked=chunked, forced=forced)) as events:
+        *steps, end = events
+    per_layer = None if steps[0]["per_layer"] is None else np.concatenate([step["per_layer"] for step in steps])
+    return _Trace(np.concatenate([step["states"] for step in steps], axis=1), per_layer, end["logits"])
+
+
+def _errors(first: _Trace, second: _Trace) -> Iterator[tuple[str, Array]]:
+    yield EMBEDDINGS, _relative(first.states[0], second.states[0])
+    if first.per_layer is not None and second.per_layer is not None:
+        yield PER_LAYER, _relative(first.per_layer, second.per_layer)
+    for layer in range(len(first.states) - 1):
+        yield f"layer {layer}", _relative(first.states[layer + 1], second.states[layer + 1])
+    yield POST, _relative(first.logits[None], second.logits[None])
+
+
+def _relative(baseline: Array, other: Array) -> Array:
+    """For each token apart, since the first one's values can be a thousand times the others'. NaN counts as Inf."""
+    baseline, other = (rows.reshape(len(rows), -1).astype(np.float64) for rows in (baseline, other))
+    with np.errstate(all="ignore"):
+        gaps = np.linalg.norm(other - baseline, axis=1)
+        errors = np.where(gaps == 0, 0, gaps / np.linalg.norm(baseline, axis=1))
+    return np.where(np.isnan(errors), np.inf, errors)
+
+
+def _table(rows: list[tuple[str, str, float]]) -> pd.DataFrame:
+    errors = pd.DataFrame(rows, columns=["stage", "column", "error"])
+    squares = np.square(errors["error"]).groupby([errors["stage"], errors["column"]])
+    table = ((squares.sum() / squares.size()) ** 0.5).unstack()
+    table = table.reindex(index=errors["stage"].unique(), columns=["prefill", "decode", "accumulated"])
+    table.insert(0, "layer", pd.to_numeric(table.index.str.removeprefix("layer "), errors="coerce").astype("Int64"))
+    return table.rename_axis(index="stage", columns=None)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """`table` has a row for each stage, with the root mean square over tokens of |b - a| / |a|.
+
+    `prefill` and `decode` are the stage's own error, on the baseline's input. `accumulated` is the error of a plain
+    run. `bad` marks an own error above `tolerance`.
+    """
+
+    table: pd.DataFrame
+    tolerance: float
+    baseline: str
+    other: str
+    prompt_tokens: int
+    new_tokens: int
+    agreeing: int  # how many of the new_tokens + 1 greedy choices are the same
+
+    @property
+    def first_bad(self) -> str | None:
+        """The first bad stage: "embeddings", "per-layer inputs", "layer 7" or "post". None where all is well."""
+        return next(iter(self.table.index[self.table["bad"]]), None)
+
+    @property
+    def verdict(self) -> str:
+        if (stage := self.first_bad) is None:
+            worst = self.table[["prefill", "decode"]].max(axis=None)
+            return f"No stage stands out: the largest own error is {worst:.2%}, and the tolerance {self.tolerance:.2%}."
+        own = self.table.loc[[stage], ["prefill", "decode"]].iloc[0].dropna()
+        worst, bad = own.max(), own[own > self.tolerance]
+        what = "gives NaN or Inf" if np.isinf(worst) else f"is off by {worst:.1%} (tolerance {self.tolerance:.1%})"
+        when = f", in {bad.index[0]} only" if len(bad) < len(own) and stage not in (EMBEDDINGS, PER_LAYER, POST) else ""
+        others = int(self.table["bad"].sum()) - 1
+        return f"The first bad stage is {stage}: it {what}{when}." + f" {plural(others, 'later one')} also." * bool(
+            others
+        )
+
+    def plot(self) -> "Figure":
+        """Each stage's own error as bars, and the accumulated error as a line."""
+        from workbench.axera.comparison_plot import plot_errors
+
+        return plot_errors(self.table, self.tolerance, self.first_bad)
+
+    def __repr__(self) -> str:
+        return f"{self.other} against {self.baseline}\n{self.verdict}"
+
+    def _repr_html_(self) -> str:
+        image = base64.b64encode(self.plot()._repr_png_()[0]).decode()  # type: ignore[attr-defined]
+        style = "width: 768px; max-width: 100%; border-radius: 4px"
+        picture = html.tag("img", src=f"data:image/png;base64,{image}", alt="Error by stage", style=style)
+        facts = {"prompt tokens": f"{self.prompt_tokens:,}", "decoded tokens": f"{self.new_tokens:,}"}
+        facts["same next token"] = f"{self.agreeing} of {self.new_tokens + 1}"
+        percent = dict.fromkeys(("prefill", "decode", "accumulated"), _percent)
+        rows = html.table(self.table.drop(columns="layer"), most=130, formats=percent)
+        return html.page(
+            self.other,
+            f"against {self.baseline}",
+            html.banner("error" if self.first_bad else "ok", self.verdict),
+            html.facts(facts),
+            picture,
+            html.section("Every stage", rows, is_open=False),
+        )
+
+
+def _percent(error: float) -> str:
+    return "" if np.isnan(error) else "NaN or Inf" if np.isinf(error) else f"{error:.2%}"

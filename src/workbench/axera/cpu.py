@@ -1,0 +1,195 @@
+"""`wb.axera.reference`: the worker's generation loop, in this process, over NumPy layers."""
+
+import threading
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.api.store import open as open_store
+from workbench.axera import settings
+from workbench.axera.architecture import Architecture, Tensors
+from workbench.axera.cpu_layers import Block, Recipe
+from workbench.axera.errors import refused
+from workbench.axera.language_model import CPU, LanguageModel
+from workbench.axera.prompts import Prompter
+from workbench.axera.worker.decoder import Decoder
+from workbench.axera.worker.graphs import Array, Event, Group, Port, Refusal, dtype_named
+from workbench.axera.worker.inputs import PerLayerInputs, Rows, TokenInputs
+from workbench.convert import packed
+from workbench.core import indexing
+from workbench.core.arrays import LazyArray
+from workbench.core.errors import ArgumentError
+
+_BLOCK_VALUES = 1 << 21
+_MOST_GROUPS = 4096
+
+
+def reference(
+    store: Any,
+    *,
+    tokenizer: Any = None,
+    config: Any = None,
+    context: int = 2047,
+    chunk: int = 128,
+    dtype: str = "float32",
+    memory: float = 2e9,
+) -> LanguageModel:
+    """A Llama, Qwen 2 or 3, or Gemma 3 or 4 model on the CPU, run by the same loop as on an NPU.
+
+    `context` and `chunk` are as in a compiled model. `dtype="bfloat16"` rounds what passes between layers as an NPU's
+    interface does; the arithmetic is always float32. Up to `memory` bytes of weights are kept in float32, and the
+    rest are read again for each token.
+
+    >>> model = wb.axera.reference(wb.example())
+    >>> model.place, model.layers, model.logits("the cat").shape
+    ('CPU reference', 6, (512,))
+    """
+    if dtype not in ("float32", "bfloat16"):
+        raise ArgumentError(f'dtype is "float32" or "bfloat16", not {dtype!r}.')
+    if chunk < 1 or context < 1 or (chunk > 1 and context > chunk * _MOST_GROUPS):
+        raise ArgumentError(f"chunk must be at least 1, and context from 1 to {_MOST_GROUPS:,} chunks.")
+    checkpoint = open_store(store).checkpoint
+    if config is not None:
+        checkpoint = replace(checkpoint, config=settings.flat_config(config))
+    model = Architecture(packed.dequantize(checkpoint) if packed.detect(checkpoint) else checkpoint)
+    prompter = Prompter.find(checkpoint.folder, model.config, tokenizer)
+
+    cache, kind = _WeightCache(memory), dtype_named(dtype)
+    steps = [(1, context), *((chunk, history) for history in range(0, context if chunk > 1 else 0, chunk))]
+    layers = [
+        _LayerGraph(f"layer {index}", recipe, _Weights(tensors, cache), model, width, steps, kind)
+        for index, ((recipe, tensors), width) in enumerate(zip(model.layers, model.widths, strict=True))
+    ]
+    post = _PostGraph(model, _Weights(model.post[1], cache), kind)
+    decoder = Decoder(layers, post, _token_inputs(model), model.windows, model.owners)
+    return LanguageModel(_CpuRunner(decoder), decoder.facts(), prompter, checkpoint.name or model.family, CPU)
+
+
+def _floats(array: LazyArray, key: Any = ...) -> Array:
+    return np.array(array.dtype.values(indexing.index(array, key)), np.float32)
+
+
+def _rows(array: LazyArray) -> Rows:
+    return lambda tokens: _floats(array, list(tokens))
+
+
+def _token_inputs(model: Architecture) -> TokenInputs:
+    embeddings = _rows(model.embeddings), model.embeddings.shape
+    if not model.per_layer:
+        return TokenInputs(*embeddings)
+    table, projection, norm = model.per_layer.values()
+    return PerLayerInputs(*embeddings, _rows(table), _floats(projection), _floats(norm), model.eps)
+
+
+class _WeightCache:
+    """Keeps the blocks that come first. Every token uses every weight, so evicting would gain nothing."""
+
+    def __init__(self, room: float) -> None:
+        self._room = room
+        self._blocks: dict[tuple[int, int], Array] = {}
+
+    def block(self, array: LazyArray, start: int, stop: int) -> Array:
+        block = self._blocks.get((id(array), start))
+        if block is None:
+            block = _floats(array, slice(start, stop))
+            if block.nbytes <= self._room or block.ndim == 1:
+                self._blocks[id(array), start] = block
+                self._room -= block.nbytes
+        return block
+
+
+class _Weights:
+    def __init__(self, tensors: Tensors, cache: _WeightCache) -> None:
+        self._tensors, self._cache = tensors, cache
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def vector(self, name: str) -> Array:
+        return self._cache.block(self._tensors[name], 0, self._tensors[name].size)
+
+    def multiply(self, rows: Array, name: str) -> Array:
+        matrix = self._tensors[name]
+        height = max(_BLOCK_VALUES // matrix.shape[1], 1)
+        blocks = (self._cache.block(matrix, start, start + height) for start in range(0, matrix.shape[0], height))
+        return np.concatenate([rows @ block.T for block in blocks], axis=-1)
+
+
+class _LayerGraph:
+    """A NumPy layer with the shape groups that Pulsar2 would give it: one for each of `steps`, (rows, history)."""
+
+    def __init__(
+        self,
+        name: str,
+        recipe: Recipe,
+        weights: _Weights,
+        model: Architecture,
+        width: int,
+        steps: Sequence[tuple[int, int]],
+        dtype: np.dtype[Any],
+    ) -> None:
+        self.name, self._block, self._shares = name, Block(recipe, weights), recipe.shares_cache
+        self.groups: list[Group] = []
+        for rows, history in steps:
+            sizes = {"input": model.hidden, "mask": history + rows, "per_layer_input": model.per_layer_size}
+            inputs = {name: Port((1, rows, size), dtype) for name, size in sizes.items() if size}
+            cached = history + rows * self._shares
+            inputs["K_cache"] = inputs["V_cache"] = Port((1, cached, width) if cached else (1, 1, model.hidden), dtype)
+            inputs["indices"] = Port((1, rows), np.dtype(np.uint32))
+            sizes = {"K_cache_out": width, "V_cache_out": width, "output": model.hidden}
+            self.groups.append(Group(inputs, {name: Port((1, rows, size), dtype) for name, size in sizes.items()}))
+
+    def run(self, feed: Mapping[str, Array], group: int) -> dict[str, Array]:
+        """Padding rows, and cache rows that no token sees, are left out of the arithmetic."""
+        visible = feed["mask"][0] == 0
+        count, columns = int(visible.any(axis=1).sum()), np.flatnonzero(visible.any(axis=0))
+        used = {name: array[:, :count] for name, array in feed.items()}
+        used["mask"] = used["mask"][:, :, columns]
+        for name in ("K_cache", "V_cache"):
+            used[name] = feed[name][:, columns if self._shares else columns[:-count]]
+        with np.errstate(all="ignore"):  # NaN from a damaged weight is for `compare` to show
+            results = self._block.layer(used)
+            outputs = {name: np.zeros(*port) for name, port in self.groups[group].outputs.items()}
+            for name, array in outputs.items():
+                array[:, :count] = results[name]
+        return outputs
+
+
+class _PostGraph:
+    name = "post"
+
+    def __init__(self, model: Architecture, weights: _Weights, dtype: np.dtype[Any]) -> None:
+        self._block, self._dtype = Block(model.post[0], weights), dtype
+        hidden, logits = (Port((1, 1, size), dtype) for size in (model.hidden, model.vocabulary))
+        self.groups = [Group({"input": hidden}, {"output": logits})]
+
+    def run(self, feed: Mapping[str, Array], group: int) -> dict[str, Array]:
+        with np.errstate(all="ignore"):
+            return {"output": self._block.post(feed)["output"].astype(self._dtype, copy=False)}
+
+
+class _CpuRunner:
+    """Takes one step at a time, since a chat widget's thread and a cell may both want the model."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder: Decoder | None = decoder
+        self._lock = threading.Lock()
+
+    def stream(self, op: str, **arguments: Any) -> Generator[Event, None, None]:
+        if self._decoder is None:
+            raise ArgumentError("This model was closed. Make it again with wb.axera.reference(store).")
+        events = getattr(self._decoder, op)(**arguments)
+        while True:
+            try:
+                with self._lock:
+                    event = next(events, None)
+            except Refusal as error:
+                raise refused(error.kind, str(error)) from None
+            if event is None:
+                return
+            yield event
+
+    def close(self) -> None:
+        self._decoder = None

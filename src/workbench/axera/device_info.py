@@ -1,0 +1,85 @@
+"""Facts about a device, from the text that its worker gathers."""
+
+import re
+from dataclasses import asdict, dataclass
+
+import pandas as pd
+
+from workbench.accelerators.reports import boxed_table
+from workbench.axera.worker.graphs import Event
+from workbench.core.text import byte_size
+from workbench.views import html
+
+# What .axmodel files call the chips that take the same builds.
+_FAMILIES = {"AX650": "AX650", "AX8850": "AX650", "AX630C": "AX620E", "AX620Q": "AX620E", "AX620E": "AX620E"}
+
+
+@dataclass(frozen=True, repr=False)
+class DeviceInfo:
+    """A device at one moment. What it does not report is None. CMM is the NPU's memory, apart from Linux's."""
+
+    target: str
+    chip: str | None
+    family: str | None
+    sdk: str | None
+    card: int | None
+    cmm_total_bytes: int | None
+    cmm_free_bytes: int | None
+    ram_free_bytes: int | None
+    disk_free_bytes: int
+    folder: str  # where uploads go
+    provider: str
+    axengine: str | None
+    python: str
+    pid: int  # the worker's
+
+    @classmethod
+    def of(cls, target: str, facts: Event) -> "DeviceInfo":
+        if facts["card"] is None:
+            chip = facts["chip_type"].strip().removesuffix("_CHIP") or None
+            sdk = _found(r"Ax_Version +(\S+)", facts["version"])
+            total, free = (_kibibytes(key, facts["mem_cmm_info"]) for key in ("total size=", "remain="))
+        else:
+            card = next(iter(boxed_table(facts["smi"])[facts["card"] :]), None)
+            chip, total = (card.name, card.total_bytes) if card else (None, None)
+            free = total - (card.used_bytes or 0) if card and total else None
+            sdk = _found(r"Driver +(\S+)", facts["smi"])
+        family = next((family for start, family in _FAMILIES.items() if chip and chip.startswith(start)), None)
+        memory = total, free, _kibibytes("MemAvailable:", facts["meminfo"]), facts["disk_free"]
+        rest = (facts[key] for key in ("folder", "provider", "axengine", "python", "pid"))
+        return cls(target, chip, family, sdk, facts["card"], *memory, *rest)
+
+    @property
+    def is_card(self) -> bool:
+        return self.card is not None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row a fact."""
+        return pd.Series(asdict(self), dtype=object).rename_axis("fact").to_frame("value")
+
+    def _headline(self) -> dict[str, str]:
+        sizes = {"CMM free": self.cmm_free_bytes, "CMM in all": self.cmm_total_bytes}
+        sizes |= {"RAM free": self.ram_free_bytes, "disk free": self.disk_free_bytes}
+        shown = {label: "unknown" if size is None else byte_size(size) for label, size in sizes.items()}
+        return {"SDK": self.sdk or "unknown", **shown}
+
+    def __repr__(self) -> str:
+        facts = ", ".join(f"{label} {value}" for label, value in self._headline().items())
+        return f"<{self.chip or 'AXERA NPU'} at {self.target}: {facts}>"
+
+    def _repr_html_(self) -> str:
+        where = f"card {self.card} at {self.target}" if self.is_card else f"at {self.target}"
+        details = f"pyaxengine {self.axengine or ''} on Python {self.python}. Uploads go to {self.folder}"
+        body = html.facts(self._headline()), html.tag("div", details, cls="wb-quiet")
+        return html.page(self.chip or "AXERA NPU", where, *body)
+
+
+def _found(pattern: str, text: str) -> str | None:
+    match = re.search(pattern, text)
+    return match[1] if match else None
+
+
+def _kibibytes(key: str, text: str) -> int | None:
+    number = _found(rf"{key} *(\d+) ?[kK]B", text)
+    return None if number is None else int(number) << 10

@@ -1,0 +1,93 @@
+"""What a language model generated, and how fast."""
+
+import codecs
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from workbench.axera.worker.graphs import Event
+from workbench.core.text import number, plural, printable
+from workbench.formats.tokenizer import Tokenizer
+from workbench.views import html
+
+_SHOWN_CHARACTERS = 8000
+_ENDINGS = {"length": "Cut off at max_new_tokens.", "context": "The context is full.", "cancelled": "Stopped."}
+
+
+@dataclass(eq=False, repr=False)
+class Generation:
+    """`text` and `tokens`, which fill as they arrive. `stop_reason` is "stop", "length", "context" or "cancelled".
+
+    `tokens` ends with the stop token, if one came; `text` leaves out that and other special tokens.
+    """
+
+    prompt_tokens: list[int]
+    place: str  # the NPU, or the CPU
+    tokenizer: Tokenizer | None
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    stop_reason: str | None = None
+
+    def __post_init__(self) -> None:
+        self._seconds: list[float] = []
+        self._pending = 0.0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character can span tokens
+
+    def take(self, event: Event) -> str:
+        """Add one of the loop's events, and give the text that it completes."""
+        self._pending += event["seconds"]
+        if "token" not in event:
+            return ""
+        token, self.stop_reason = event["token"], event.get("end")
+        self._seconds.append(self._pending)
+        self._pending = 0.0
+        self.tokens.append(token)
+        if self.tokenizer is None:
+            return ""
+        shown = self.stop_reason != "stop" and token not in self.tokenizer.special
+        piece = self._decoder.decode(self.tokenizer.token_bytes(token) if shown else b"", bool(self.stop_reason))
+        self.text += piece
+        return piece
+
+    @property
+    def time_to_first_token(self) -> float | None:
+        """Seconds, measured where the model runs."""
+        return self._seconds[0] if self._seconds else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """The rate after the first token."""
+        later = self._seconds[1:]
+        return len(later) / sum(later) if later else None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row a new token: `id`, `token` and `ms`. The first one's time includes reading the prompt."""
+        shown = [self.tokenizer.shown(token) if self.tokenizer else None for token in self.tokens]
+        return pd.DataFrame({"id": self.tokens, "token": shown, "ms": [1000 * each for each in self._seconds]})
+
+    def summary(self) -> str:
+        parts = [plural(len(self.tokens), "token")]
+        if (first := self.time_to_first_token) is not None:
+            parts.append(f"first after {first:.2f} s")
+        if rate := self.tokens_per_second:
+            parts.append(f"{number(round(rate, 1))} tokens/s")
+        return " · ".join([*parts, self.place]) + (
+            f" · {_ENDINGS[end]}" if (end := self.stop_reason) in _ENDINGS else ""
+        )
+
+    def __str__(self) -> str:
+        return self.text
+
+    def _shown(self) -> list[str]:
+        text = self.text if self.tokenizer else str(self.tokens)
+        text = text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
+        return [printable(line) for line in text.expandtabs(4).split("\n")]
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._shown(), f"[{self.summary()}]"])
+
+    def _repr_html_(self) -> str:
+        lines = html.Html("\n".join(html.safe(line, _SHOWN_CHARACTERS + 1) for line in self._shown()))
+        text = html.tag("div", lines, cls="wb-banner", style="white-space: pre-wrap")
+        return html.page("Generated text", self.summary(), text)

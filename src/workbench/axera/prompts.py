@@ -1,0 +1,142 @@
+"""From text or a conversation to token ids, by the model's own tokenizer and chat template."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from numbers import Integral
+from typing import Any, NoReturn
+
+import numpy as np
+
+from workbench.axera.settings import Config
+from workbench.core.errors import ArgumentError, FormatError
+from workbench.core.folders import Folder, read_side_file
+from workbench.formats.opening import locate
+from workbench.formats.tokenizer import Tokenizer, load_tokenizer, tokenizer_in
+
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message] | Sequence[int] | np.ndarray
+# The vendor's folders do not say which token ends a turn, but the chat template shows it.
+_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|im_end|>", "<|eot_id|>")
+
+
+@dataclass(frozen=True)
+class Prompter:
+    tokenizer: Tokenizer | None
+    template: str | None
+    named_tokens: Mapping[str, str]  # bos_token and the like, which templates use
+    stop: frozenset[int]
+    system: str | None
+
+    @classmethod
+    def find(cls, folder: Folder | None, config: Config, given: Any, others: Sequence[Folder] = ()) -> "Prompter":
+        """The tokenizer that is `given`, or else the one in `folder`. `others` may hold the side files too."""
+        tokenizer = load_tokenizer(given) if given is not None else folder and tokenizer_in(folder)
+        if isinstance(given, str | os.PathLike):
+            place = locate(given)[0]
+            folder = place if isinstance(place, Folder) else place.folder
+        folders = [place for place in (folder, *others) if place]
+
+        def side_file(name: str) -> dict[str, Any]:
+            return next(filter(None, (place.read_json(name) for place in folders)), {})
+
+        described = side_file("special_tokens_map.json") | side_file("tokenizer_config.json")
+        described |= getattr(given, "special_tokens_map", {})
+        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in described.items()}
+        named = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+        template = getattr(given, "chat_template", None) or _template_file(folders) or described.get("chat_template")
+        template = _default_template(template or side_file("chat_template.json").get("chat_template"))
+
+        stop = [token for source in (config, side_file("generation_config.json")) for token in _ends(source)]
+        pieces = [named.get("eos_token"), *(piece for piece in _TURN_ENDS if piece in (template or ""))]
+        stop += [tokenizer.ids[piece] for piece in pieces if tokenizer and piece in tokenizer.ids]
+        return cls(tokenizer, template, named, frozenset(stop), config.get("system_prompt") or None)
+
+    def needed(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ArgumentError(
+                "No Hugging Face tokenizer was found beside this model, and AXERA's own export cannot be read. "
+                'Load the model with tokenizer="hf://owner/name" or a folder, or give the prompt as token ids.'
+            )
+        return self.tokenizer
+
+    def encode(self, prompt: Prompt, system: str | None = None, template: bool | Mapping[str, Any] = True) -> list[int]:
+        """Text is a user's turn where there is a chat template, unless `template` is False."""
+        items = [] if isinstance(prompt, str) or not isinstance(prompt, Iterable) else list(prompt)
+        if isinstance(prompt, str) and (template is False or not (self.template or system)):
+            tokens = self.needed().encode(prompt, add_special_tokens=True)
+        elif isinstance(prompt, str) or (items and all(isinstance(item, Mapping) for item in items)):
+            messages: list[Any] = items or [{"role": "user", "content": prompt}]
+            system = self.system if system is None else system
+            if system and messages[0].get("role") != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            tokens = self.needed().encode(self.render(messages, template if isinstance(template, Mapping) else {}))
+        elif isinstance(prompt, Iterable) and all(isinstance(item, Integral) for item in items):
+            tokens = items
+        else:
+            raise ArgumentError(f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.80}.")
+        if not tokens:
+            raise ArgumentError("The prompt has no tokens, so there is nothing to continue.")
+        return [int(token) for token in tokens]
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if self.template is None:
+            raise ArgumentError(
+                "This model's tokenizer has no chat template, so it takes plain text, with no messages or system=. "
+                "Use an instruction-tuned model, or pass its tokenizer's folder as tokenizer=."
+            )
+        known = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return _compiled(self.template).render({**self.named_tokens, **known, **variables})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise FormatError(f"The model's chat template failed on these messages: {error}") from None
+
+    def token_ids(self, tokens: Iterable[int | str]) -> list[int]:
+        return [self.needed().token_id(token) if isinstance(token, str) else int(token) for token in tokens]
+
+
+def _ends(config: Config) -> list[int]:
+    stated = config.get("eos_token_id")
+    return [token for token in (stated if isinstance(stated, list | tuple) else [stated]) if isinstance(token, int)]
+
+
+def _template_file(folders: Sequence[Folder]) -> str | None:
+    source = next(filter(None, (place.find("chat_template.jinja") for place in folders)), None)
+    return read_side_file(source).decode("utf-8-sig", "replace") if source else None
+
+
+def _default_template(stated: Any) -> str | None:
+    """A tokenizer may have several templates, by name."""
+    if isinstance(stated, list):
+        stated = {entry.get("name"): entry.get("template") for entry in stated if isinstance(entry, dict)}
+    return stated.get("default") if isinstance(stated, dict) else stated
+
+
+@lru_cache(8)
+def _compiled(template: str) -> Any:
+    """In a sandbox, since it came with a download, and with the helpers that transformers gives templates."""
+    from jinja2 import TemplateError
+    from jinja2.ext import Extension
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(Extension):
+        """Marks the assistant's words for training, and changes no text."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def fail(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.globals.update(raise_exception=fail, strftime_now=lambda form: datetime.now().strftime(form))
+    return environment.from_string(template)
