@@ -28,7 +28,7 @@ from workbench.core.stored import StoredArray
 from workbench.core.tiles import Box, Shape
 
 # An array that lies in another order is turned in large tiles, so that both the reads and the writes are long runs.
-_TURNED_BYTES, _TURNING_THREADS = 48 << 20, 3
+_TURNED_BYTES, _TURNING_THREADS = 80 << 20, 2
 _TURNED_PACKED_VALUES = 1 << 22  # these are held as float32, several times over, while they are encoded
 _COMPILED_TRANSPOSE_VALUES = 1 << 16  # below this, NumPy's copy is cheaper than loading a kernel
 
