@@ -13,7 +13,7 @@ import workbench as wb
 from benchmarks.harness import Case
 
 NAME, WIDTH, QUERY, K = "model.embed_tokens.weight", 1536, 1000, 10
-CHUNK_ROWS = 1_000_000 // WIDTH
+WIDE = 8960
 
 
 def write_table(path, rows):
@@ -21,6 +21,15 @@ def write_table(path, rows):
     for block in np.array_split(table, 64):
         block[...] = rng.standard_normal(block.shape, np.float32) * 0.02
     save_file({NAME: table}, path)
+
+
+def write_wide_table(path, rows):
+    """The shape of Gemma 4's per-layer table. Each block of rows is the first one, rotated."""
+    block = (np.random.default_rng(0).standard_normal((1024, WIDE), np.float32) * 0.02).astype(np.float16)
+    with open(path, "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": (rows, WIDE)})
+        for start in range(0, rows, len(block)):
+            file.write(np.roll(block[: rows - start], start // len(block), axis=1))
 
 
 def write_tokenizer(path, count):
@@ -39,16 +48,19 @@ def write_tokenizer(path, count):
 
 
 def torch_chunks(table):
-    buffer = torch.empty(CHUNK_ROWS, WIDTH)
-    return (buffer[: len(chunk)].copy_(chunk) for chunk in table.split(CHUNK_ROWS))
+    buffer = torch.empty(1_000_000 // table.shape[1], table.shape[1])
+    return (buffer[: len(chunk)].copy_(chunk) for chunk in table.split(len(buffer)))
+
+
+def torch_search(table, query):
+    wanted = table[query].float()
+    scores = torch.cat([(rows @ wanted) / torch.linalg.vector_norm(rows, dim=1) for rows in torch_chunks(table)])
+    return scores.topk(K + 1).indices[1:].tolist()
 
 
 def tuned_torch_neighbours(path, query=QUERY):
     with safe_open(path, "pt") as file:
-        table = file.get_tensor(NAME)
-        wanted = table[query].float()
-        scores = torch.cat([(rows @ wanted) / torch.linalg.vector_norm(rows, dim=1) for rows in torch_chunks(table)])
-        return scores.topk(K + 1).indices[1:].tolist()
+        return torch_search(file.get_tensor(NAME), query)
 
 
 def normalised_copy(path):
@@ -124,6 +136,19 @@ def cases(inputs):
         lambda ours, theirs: np.testing.assert_allclose(ours["norm"], theirs, rtol=1e-5),
         [path],
         target=2,
+    )
+
+    def wide():
+        return inputs.made("embeddings-wide.npy", lambda path: write_wide_table(path, rows))
+
+    yield Case(
+        "Wide table: neighbours, 262,144 x 8960 float16 (4.7 GB)",
+        lambda: wb.open(wide()).embeddings().neighbors(QUERY),
+        lambda: torch_search(torch.from_numpy(np.load(wide(), "c")), QUERY),
+        "tuned torch",
+        same_ids,
+        target=2,
+        before=wide,
     )
     explorer, ids = [], iter(range(rows))
 

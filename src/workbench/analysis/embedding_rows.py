@@ -21,7 +21,8 @@ _FADED = 0.25
 # Where the table is also the output head, such rows all get the same push instead, and end up in one huddle.
 # Distances are shares of the median distance from the mean row. In GPT-2, BERT, T5 and SmolLM2 a huddle's rows lie
 # within about 0.1 of its centre, and ordinary words beyond 0.6.
-_HUDDLED, _NEAR_HUDDLE = 0.25, 0.35
+_HUDDLED = 0.25
+_RADII, _LEAST_REACH, _MOST_REACH = 5, 0.15, 0.35  # a huddle reaches this many of its own radii, within these bounds
 _SMALLEST_HUDDLE, _MOST_HUDDLES = 4, 4
 _NARROWEST = 32  # in fewer dimensions, rows come that close by chance
 _SEEDS = 192
@@ -115,16 +116,18 @@ def _huddled(
     seeds = read_rows(array, np.union1d(central, unused[:: len(unused) // _SEEDS + 1])) - mean
     products = seeds @ seeds.T
     close = np.add.outer(products.diagonal(), products.diagonal()) - 2 * products < (_HUDDLED * spread) ** 2
-    centres = []
+    centres, radius = [], 0.0
     while len(seeds) and len(centres) < _MOST_HUDDLES and np.isfinite(spread):
         members = close[close.sum(axis=1).argmax()].copy()
         if members.sum() < _SMALLEST_HUDDLE:
             break
-        centres.append(mean + seeds[members].mean(axis=0))
+        centre = np.median(seeds[members], axis=0)
+        centres.append(mean + centre)
+        radius = max(radius, float(np.median(np.linalg.norm(seeds[members] - centre, axis=1))))
         close[:, members] = False
     if not centres:
         return np.zeros(len(eligible), bool)
-    return _distances(array, centres, executor) < _NEAR_HUDDLE * spread
+    return _distances(array, centres, executor) < np.clip(_RADII * radius, _LEAST_REACH * spread, _MOST_REACH * spread)
 
 
 def equal_values(table: LazyArray, head: LazyArray, executor: ExecutorLike = None) -> bool:

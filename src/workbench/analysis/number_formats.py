@@ -59,5 +59,6 @@ def in_block(block: Array, position: int, name: str) -> Stored:
     values = steps.astype(np.float32) * scale + np.float32(0)
     flipped = [float(values[code ^ 1 << bit]) for bit in reversed(range(width))]
     formula = f"{steps[code]} × the block's scale, {scale:.4g}".replace("-", "−")
+    overflows = bool(abs(scale) == np.finfo(np.float16).max and abs(block[position]) > np.abs(values).max())
     fields = {"code": f"{code:0{width}b}"}
-    return Stored(name, fields, float(values[code]), formula, flipped, np.unique(values), False)
+    return Stored(name, fields, float(values[code]), formula, flipped, np.unique(values), overflows)

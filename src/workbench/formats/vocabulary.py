@@ -20,7 +20,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _MOVED = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
 _TO_LETTERS = {byte: 0x100 + place for place, byte in enumerate(_MOVED)}
 _TO_BYTES = {letter: byte for byte, letter in _TO_LETTERS.items()}
-_ESCAPE = re.compile(r"␣|\\(?:[\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
+_ESCAPE = re.compile(r"␣|\\(?:[\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
 def _utf8(text: str) -> bytes:
@@ -144,11 +144,18 @@ class Tokenizer:
         found = (self.ids[piece] for piece in spellings if piece in self.ids)
         return next((token for token in found if self.token_bytes(token) == data), None)
 
+    def _stored_as(self, text: str) -> int | None:
+        """GPT-2's letters are real ones too: whoever types "é" or "č" does not mean the byte that it spells."""
+        token = self.ids.get(text)
+        if token is None or self.spelling != "bytes" or text.startswith(("Ġ", "Ċ")):
+            return token
+        return token if len(text) > 1 and "\ufffd" not in self.decode([token]) else None
+
     def find(self, text: str | bytes) -> int | None:
         """The token that is `text` as typed (" Paris"), as shown ("␣Paris") or as stored ("ĠParis")."""
         if isinstance(text, bytes):
             return self._standing_for(text)
-        found = self._standing_for(_utf8(text)), self.ids.get(text), self._standing_for(from_visible(text))
+        found = self._standing_for(_utf8(text)), self._stored_as(text), self._standing_for(from_visible(text))
         return next((token for token in found if token is not None), None)
 
     def split(self, text: str) -> list[int]:

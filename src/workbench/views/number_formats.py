@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from workbench.views.widgets.number_formats import NumberFormatsWidget
 
 _COLOURS = {"sign": PALETTE[3], "exponent": PALETTE[2], "mantissa": PALETTE[0], "code": PALETTE[1]}
-_LINE_WIDTH, _MOST_TICKS = 200, 70
+_LINE_WIDTH, _MOST_TICKS = 200, 110
 _BIT = "display:inline-block;width:9px;text-align:center;font:12px/20px var(--wb-mono);"
 
 
@@ -73,11 +73,12 @@ class NumberFormats:
     def _error(self, row: Stored) -> Html:
         if row.overflows or (self.value and not row.value):
             return tag("b", "too large" if row.overflows else "becomes 0", style="color:var(--wb-error)")
-        return html.safe(f"{100 * self._share(row):.2g}%" if row.value != self.value else "exact")
+        percent = np.format_float_positional(100 * self._share(row), 2, fractional=False, trim="-")
+        return html.safe(f"{percent}%" if row.value != self.value else "exact")
 
     def _line(self, row: Stored) -> Html:
         """The format's values near this one, on a scale that all formats share."""
-        reach = 0.3 * abs(self.value) or 1e-3
+        reach = 0.2 * abs(self.value) or 1e-3
         ticks = (row.grid[np.abs(row.grid - np.float64(self.value)) <= reach] - self.value) / reach
 
         def x(place: float) -> str:
@@ -87,7 +88,7 @@ class NumberFormats:
             marks = tag("rect", x=0, y=6, width=_LINE_WIDTH, height=10, fill="currentColor", opacity=0.25)
         else:
             path = f"M0 11H{_LINE_WIDTH}" + "".join(f"M{x(tick)} 6v10" for tick in ticks)
-            marks = tag("path", d=path, stroke="currentColor", opacity=0.5)
+            marks = tag("path", d=path, stroke="currentColor", stroke_width=0.8, opacity=0.6)
         wanted = tag("path", d=f"M{x(0)} 0v22", stroke="var(--wb-error)")
         place = (row.value - self.value) / reach
         dot = tag("circle", cx=x(place), cy=11, r=3.5, fill="var(--wb-accent)") if abs(place) <= 1 else None

@@ -54,7 +54,7 @@ function row(act) {
     const name = make("button", "wb-link wb-mono", { onclick: () => act("select", id) }, label);
     const remove = make("button", "wb-link", { onclick: () => act("unpin", id), "aria-label": `unpin ${label}` }, "×");
     const rest = place ? [name, quiet(`cosine ${cosine}`), remove] : [mono(label)];
-    return make("span", "wb-chip", {}, quiet(`row ${place}`), ...rest);
+    return make("span", "wb-chip", {}, quiet(`strip ${place}`), ...rest);
   }
 
   function draw(state) {

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _NEIGHBOURS, _PLOTTED, _MOST_PINNED, _MOST_NUMBERS, _BINS = 50, 20, 11, 16_384, 60
 _MAP_SIZE = np.array([480.0, 280.0])  # the scatter's viewBox
 _LETTER_WIDTH, _LINE_HEIGHT = 7.2, 15
-_AXES = ("row", "position in the row")
+_AXES = ("strip", "position in the row")
 
 
 class _Part(Answering):

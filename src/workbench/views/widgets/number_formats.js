@@ -9,6 +9,7 @@ function render({ model, el }) {
     );
   const input = make("input", "wb-mono", { type: "text", spellcheck: false, "aria-label": "number" });
   input.onchange = () => send("change", { text: input.value });
+  onKeys(input, { Enter: input.onchange }); // JupyterLab would keep Enter from the box
   const button = (label, onclick) => make("button", "wb-button", { onclick }, label);
   const scaled = (factor) => () => send("change", { text: String(input.value * factor) });
   const buttons = [button("÷ 10", scaled(0.1)), button("× 10", scaled(10)), button("Reset", () => send("reset"))];
