@@ -92,6 +92,18 @@ def test_a_legacy_file_of_a_known_model_gets_its_shapes_and_config(tmp_path):
     assert [store[f"{name}_1"][0, 0] for name in ("att_ein", "qkv_ein", "gating_ein", "linear_w")] == [5, 6, 7, 8]
 
 
+def test_nuq_with_its_tables_first_is_not_misread(tmp_path):
+    new = needs.sample("gemma/codecs.sbs").read_bytes()[5632 : 5632 + 288]
+    old = new[:16] + new[144:160] + new[16:144] + new[160:]
+    (tmp_path / "m.sbs").write_bytes(container({"2new": new, "2old": old}, 1))
+    with pytest.warns(wb.WorkbenchWarning, match="old.*February 2025"):
+        store = wb.open(tmp_path / "m.sbs")
+    expected = np.load(needs.sample("gemma/codecs_expected.npz"))["nuq"]
+    np.testing.assert_array_equal(store["new"][0], expected.ravel()[:512])
+    with pytest.raises(wb.WorkbenchError, match="February 2025"):
+        store["old"].numpy()
+
+
 def test_a_cut_legacy_file_loses_the_tensors_whose_scales_are_gone(tmp_path):
     (tmp_path / "cut.sbs").write_bytes(needs.sample("gemma/tiny_gemma2_legacy_v1.sbs").read_bytes()[:90000])
     with pytest.warns(wb.WorkbenchWarning, match="truncated"):

@@ -154,6 +154,12 @@ def _listing(
     faults = {
         "the size of the blob disagrees with the rows, columns and type": sizes != listing.nbytes,
         "the list of scales is cut short": np.isin([matrix.key for matrix in matrices], unscaled),
+        "NUQ has the layout from before February 2025, which is not read": np.array(
+            [
+                dialect != "current" and matrix.dtype is codecs.NUQ and legacy.has_old_nuq(file.source, place)
+                for matrix, place in zip(matrices, places, strict=True)
+            ]
+        ),
     }
     for why, wrong in faults.items():
         if wrong.any():

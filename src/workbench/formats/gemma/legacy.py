@@ -3,7 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from workbench.core.checkpoint import Finding
+from workbench.core.sources import ByteSource
 from workbench.core.text import plural, some
 from workbench.formats.gemma import codecs, index
 from workbench.formats.gemma.config import SCALED, ModelConfig
@@ -54,3 +57,12 @@ def scaled_keys(matrices: Sequence[Matrix]) -> list[str]:
     parts = {matrix.key: split_key(matrix.key[1:]) for matrix in matrices}
     order = {key: (layer or 0, SCALED.index(base)) for key, (base, layer) in parts.items() if base in SCALED}
     return sorted(order, key=order.__getitem__)
+
+
+def has_old_nuq(source: ByteSource, blob: Blob) -> bool:
+    """Until February 2025 all of a tensor's tables came first. Nothing says so, but a table's centres ascend."""
+    if blob.size < 2 * codecs.NUQ.block_bytes or blob.end > source.size:
+        return False
+    after_first_table = codecs.sfp_values()[source.read_array(blob.offset + 16, 16)]
+    used = after_first_table[after_first_table != 0]
+    return len(set(used)) > 8 and bool((np.diff(used) >= 0).all())
