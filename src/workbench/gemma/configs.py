@@ -91,9 +91,7 @@ class Config(ModelConfig):
             for (kind, size), count in kinds.items()
         )
         flags = [name for name in _LAYER_FIELDS if getattr(layer, name) is True]
-        tower = (
-            f"{len(vit.layers)} layers of width {vit.model_dim}, {vit.seq_len:,} patches of a {vit.image_size} px image"
-        )
+        tower = f"{len(vit.layers)} layers of width {vit.model_dim}, {vit.seq_len:,} patches at {vit.image_size} px"
         settings = {
             "layers": ", ".join(blocks),
             "vocabulary": f"{self.vocab_size:,} tokens; a reply ends at {self.eos_id} or {self.secondary_eos_id}",

@@ -1,6 +1,6 @@
 """`wb.gemma.index`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from math import prod
 from numbers import Integral
@@ -88,26 +88,25 @@ class Index:
         return f"<Gemma index of {printable(self.config.name)}, {self._title}: {plural(len(self), 'entry', 'entries')}>"
 
     def _repr_html_(self) -> str:
-        needed = {entry.name for entry in self._needed.values()}
-        feeding = {
-            name
-            for entry in self
-            if _feeds(entry, self.config) in needed
-            for name in (entry.name, *entry.concat_names[1:])
-        }
-        used = [entry for entry in self if entry.name in needed | feeding]
-        rest = [entry for entry in self if entry.name not in needed | feeding]
+        used = {entry.key: entry for scope in self._scopes for entry in _in_use(scope)}
+        rest = [entry for entry in self if entry.key not in used]
         others = f"{plural(len(rest), 'entry', 'entries')} that this model does not use"
-        subtitle = f"{self._title}; a file holds {plural(len(self._needed), 'tensor')} of these"
-        folded = html.section(others, _entries_table(rest), is_open=False) if rest else None
-        return html.page(f"Tensor index of {self.config.name}", subtitle, _entries_table(used), folded)
+        return html.page(
+            f"Tensor index of {self.config.name}",
+            f"{self._title}; {plural(len(self._needed), 'tensor')} in a file",
+            _entries_table(used.values()),
+            html.section(others, _entries_table(rest), is_open=False) if rest else None,
+        )
 
 
-def _feeds(entry: Entry, config: configs.Config) -> str | None:
-    """The join that an entry leads. Two lead into qkv_ein, one for Griffin's checkpoints and one for the rest."""
-    if entry.name == ("qkv1_w" if config.family == "griffin" else "q_ein"):
-        return None
-    return next(iter(entry.concat_names), None)
+def _in_use(scope: Scope) -> Iterator[Entry]:
+    """What a file holds, each after the entries that are joined into it."""
+    other_family = "qkv1_w" if scope.config.family == "griffin" else "q_ein"  # both lead a join into qkv_ein
+    for result in scope.needed:
+        for leader in scope.entries.values():
+            if leader.concat_names[:1] == (result.name,) and leader.name != other_family:
+                yield from (scope.entries[name] for name in (leader.name, *leader.concat_names[1:]))
+        yield result
 
 
 def _steps(entry: Entry) -> str:
@@ -121,7 +120,7 @@ def _steps(entry: Entry) -> str:
     return "; ".join(step for step, applies in steps.items() if applies)
 
 
-def _entries_table(entries: list[Entry]) -> html.Html:
+def _entries_table(entries: Iterable[Entry]) -> html.Html:
     """Entries that differ only in their layer share a row."""
     alike: dict[tuple[str, Shape], list[Entry]] = {}
     for entry in entries:
@@ -136,7 +135,7 @@ def _entries_table(entries: list[Entry]) -> html.Html:
         }
         for first, *others in alike.values()
     ]
-    return html.table(pd.DataFrame(rows), formats={"name": unbroken, "shape": unbroken})
+    return html.table(pd.DataFrame(rows), 60, formats={"name": unbroken, "shape": unbroken})
 
 
 def unbroken(text: object) -> html.Html:

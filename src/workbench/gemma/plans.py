@@ -60,7 +60,8 @@ class Plan:
         SentencePiece model or its folder, by default the `tokenizer.model` beside the weights; False leaves it out.
         NaN or Inf in a source is refused, and so is an `lm_head` that differs from the embedding.
         """
-        return open_store(writing.save(self._draft, path, dtype, tokenizer, overwrite, executor))
+        writing.save(self._draft, path, dtype, tokenizer, overwrite, executor)
+        return open_store(path)
 
     def _size(self, dtype: str | None) -> str:
         pairs = zip(self._draft.targets, writing.stored_types(self._draft, dtype), strict=True)

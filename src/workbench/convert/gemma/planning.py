@@ -17,6 +17,7 @@ from workbench.formats.gemma.index import Entry, scopes
 
 _WIDEST_HEAD, _WIDEST_INPUT = 1024, 36864  # compiled into gemma.cpp
 _GEMMA3_1B, _GEMMA3_270M = 15, 18
+_STRANGER = "No Gemma has such a tensor."
 _COMPARED = ("vocab_size", "att_cap", "final_cap")  # shapes show no difference in the last two
 
 
@@ -166,7 +167,7 @@ def find_leftovers(naming: Naming, config: ModelConfig, traces: Iterable[Trace])
         if part == "llm" or (part == "vit" and config.vit.layers):
             return Leftover(name, "wrong", f"{name} is part of the model, but {config.name} has no place for it.")
         reasons = {"spare": "Not a weight that the model runs with.", "vit": "The config has no vision tower."}
-        return Leftover(name, "unused", reasons.get(part, "No Gemma has such a tensor."))
+        return Leftover(name, "unused", reasons.get(part, _STRANGER))
 
     return [leftover(name) for name in listing.names[listing.order].tolist() if name not in used]
 
@@ -188,7 +189,7 @@ def _tensor_findings(config: ModelConfig, targets: list[Target], leftovers: list
             first = " ".join(dict.fromkeys(f"{key}: {message}" for key, message in faults[:3]))
             message = f"{plural(len(faults), 'tensor is', 'tensors are')} {what}. {first} {way_out}"
             findings.append(Finding("error", faults[0][0], message.strip()))
-    if strangers := [name for name, _, message in leftovers if message.startswith("No Gemma")]:
+    if strangers := [name for name, _, message in leftovers if message == _STRANGER]:
         message = f"Left out, since no Gemma has them: {plural(len(strangers), 'tensor')} ({some(strangers)})."
         findings.append(Finding("warning", strangers[0], message))
     return findings

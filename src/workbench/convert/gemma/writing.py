@@ -4,7 +4,6 @@ import math
 import operator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,7 @@ def stored_types(draft: Draft, dtype: Any = None) -> list[DType]:
 
 def save(
     draft: Draft, path: atomic.PathLike, dtype: Any, tokenizer: Any, overwrite: bool, executor: ExecutorLike
-) -> Path:
+) -> None:
     checkpoint, target = draft.checkpoint, atomic.local_path(path)
     if errors := [
         f"{found.subject}: " * (found.subject not in found.message) + found.message
@@ -89,7 +88,6 @@ def save(
         _require_tied_head(draft, executor)
         if damage := sbs.read(File(FileSource(staged), target.name)).damage:
             raise FormatError(f"{target} came out damaged, so it was not kept: {damage[0].message}")
-    return target
 
 
 def _encode(draft: Draft, kinds: list[DType], executor: ExecutorLike) -> tuple[dict[str, LazyArray], list[Matrix]]:

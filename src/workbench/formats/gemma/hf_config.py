@@ -43,6 +43,7 @@ class _Text(msgspec.Struct, kw_only=True):
     use_bidirectional_attention: bool | None = None
     rope_theta: float = 1e4
     rope_local_base_freq: float = 1e4
+    partial_rotary_factor: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     # RecurrentGemma's own
@@ -173,7 +174,9 @@ def _unsupported(text: _Text, config: ModelConfig) -> list[Finding]:
     full = {**nested.get("full_attention", rope), **(text.rope_scaling or {})}
     local_base = nested.get("sliding_attention", {}).get("rope_theta", text.rope_local_base_freq)
     activation = text.hidden_activation or text.hidden_act or "gelu"
+    rotated = 0.5 if config.layers[0].half_rope else 1.0
     fixed = {
+        "partial_rotary_factor": (full.get("partial_rotary_factor", text.partial_rotary_factor) or rotated, rotated),
         "rope_theta": (full.get("rope_theta", text.rope_theta), 1e6 if config.use_global_timescale else 1e4),
         "rope_local_base_freq": (local_base, 1e4),
         "hidden_activation": ("gelu" if activation in ("gelu_pytorch_tanh", "gelu_new") else activation, "gelu"),
