@@ -41,7 +41,9 @@ def write(path, blobs, toc, version=2):
 
 
 class TestV2(FormatSuite):
-    format, dtypes, version = "sbs", ("float32", "bfloat16"), 2
+    format = "sbs"
+    dtypes = ("float32", "bfloat16")
+    version = 2
     shapes = {"layers.10.weight": (6, 40), "layers.2.weight": (12, 5), "bias": (1, 7)}  # noqa: RUF012
 
     def write(self, folder, arrays):
