@@ -76,7 +76,7 @@ def matrix(scores: pd.DataFrame) -> Figure:
     axes.spines[:].set_visible(False)
     if max(values.shape) <= _MOST_NUMBERED:
         for (row, column), value in np.ndenumerate(values):
-            dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.5
+            dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.45
             text = f"{value:.2f}" if top < 10 else f"{value:.0f}"
             axes.text(column, row, text, ha="center", va="center", fontsize=8, color="white" if dark else "black")
     figure.colorbar(image, label="minus the distance" if metric == "euclidean" else metric, shrink=0.8)
