@@ -73,11 +73,11 @@ class Store(Viewing, Editing, Saving):
 
     def to_numpy(self, raw: bool = False) -> dict[str, Array]:
         """A dict of new arrays, each as `Tensor.numpy` gives it."""
-        return loading.load_all(self.checkpoint, lambda arrays: loading.to_numpy(arrays, raw))
+        return loading.load_all(self.checkpoint, not raw, loading.as_numpy)
 
     def to_torch(self) -> dict[str, Any]:
         """A state dict in the stored dtypes, bit for bit. Tied tensors stay tied; quantised blocks become float32."""
-        return loading.load_all(self.checkpoint, loading.to_torch)
+        return loading.load_all(self.checkpoint, False, loading.torch_converter())
 
 
 def open(

@@ -67,7 +67,7 @@ class Tensor(TensorViewing):
 
     def numpy(self, raw: bool = False) -> Array:
         """Every value, in a new array. `raw=True` keeps bfloat16 and smaller floats in their ml_dtypes type."""
-        return loading.to_numpy([self._readable()], raw)[0]
+        return loading.as_numpy(self.lazy.dtype, loading.load(self._readable(), widen=not raw))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -76,7 +76,7 @@ class Tensor(TensorViewing):
 
     def to_torch(self) -> Any:
         """A new torch tensor in the stored dtype, bit for bit; quantised blocks become float32."""
-        return loading.to_torch([self._readable()])[0]
+        return loading.torch_converter()(self.lazy.dtype, loading.load(self._readable(), widen=False))
 
     def stats(self, *, executor: ExecutorLike = None) -> "pd.Series[Any]":
         """This tensor's row of `Store.stats`."""

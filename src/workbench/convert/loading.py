@@ -1,7 +1,8 @@
 """Reading whole tensors into memory, for NumPy and torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from workbench.core import tiles
 from workbench.core.arrays import LazyArray, MemoryArray
 from workbench.core.checkpoint import Checkpoint
-from workbench.core.dtypes import Array
+from workbench.core.dtypes import Array, DType
 from workbench.core.errors import UnreadableError, require
 from workbench.core.listing import Listing, objects
-from workbench.core.scan import Job, scan
+from workbench.core.scan import BLOCK_BYTES, Job, scan
 from workbench.core.sources import MemorySource
 from workbench.core.stored import StoredArray
 from workbench.core.text import plural, some
@@ -38,65 +39,82 @@ def require_whole(checkpoint: Checkpoint) -> None:
         )
 
 
+def _copy_job(array: LazyArray, widen: bool) -> Job:
+    """A job whose context is the new array that it fills."""
+    return Job((array,), np.empty(array.shape, array.dtype.value_type if widen else array.dtype.carrier))
+
+
 def _copy_block(job: Job, box: Box) -> bool:
-    (array,), (target, widen) = job.arrays, job.context
-    target[(*box, ...)] = array.values(box) if widen else array.read(box)
+    array, target = job.arrays[0], job.context[(*box, ...)]
+    if target.dtype != array.dtype.carrier:
+        array.dtype.values(array.read(box), out=target)
+    elif not (type(array) is StoredArray and array.read_into(box, target)):
+        target[...] = array.read(box)
     return True
 
 
-def _load(arrays: Sequence[LazyArray], widen: bool) -> list[Array]:
-    targets = [np.empty(array.shape, array.dtype.value_type if widen else array.dtype.carrier) for array in arrays]
-    jobs = [Job((array,), (target, widen)) for array, target in zip(arrays, targets, strict=True)]
+def load(array: LazyArray, widen: bool) -> Array:
+    """A new array of every value: as numbers, or else in the dtype's carrier."""
+    job = _copy_job(array, widen)
+    scan([job], _copy_block, label="Reading")
+    return job.context
+
+
+def _load_rows(listing: Listing, rows: Array, widen: bool) -> dict[int, Array]:
+    for row in np.intersect1d(list(listing.unreadable), rows)[:1].astype(int):
+        readable(listing.names[row], listing.array(row))
+    packs, singles = listing.packs(rows, BLOCK_BYTES // 16)
+    jobs = [_copy_job(listing.array(row), widen) for row in singles.tolist()]
     scan(jobs, _copy_block, label="Reading")
-    return targets
+    loaded = {row: job.context for row, job in zip(singles.tolist(), jobs, strict=True)}
+    for pack in packs:
+        flat = load(pack.array, widen)
+        for row, start, stop in zip(pack.rows.tolist(), pack.starts.tolist(), pack.stops.tolist(), strict=True):
+            loaded[row] = flat[start:stop].reshape(listing.shapes[row]).copy()
+    return loaded
 
 
-def to_numpy(arrays: Sequence[LazyArray], raw: bool = False) -> list[Array]:
-    loaded = _load(arrays, widen=not raw)
-    return [data.view(array.dtype.raw_type) for array, data in zip(arrays, loaded, strict=True)] if raw else loaded
-
-
-def to_torch(arrays: Sequence[LazyArray]) -> list[Any]:
-    torch = require("torch", "to_torch()")
-
-    def convert(array: LazyArray, data: Array) -> Any:
-        dtype = array.dtype
-        if not dtype.is_coded:
-            return torch.from_numpy(data)
-        if dtype.torch:
-            return torch.from_numpy(data).view(getattr(torch, dtype.name))
-        if dtype.block_values == 2 and data.ndim and data.shape[-1] % 2 == 0:
-            packed = dtype.to_bytes(data).reshape(*data.shape[:-1], data.shape[-1] // 2)
-            return torch.from_numpy(packed).view(getattr(torch, TORCH_FLOAT4))
-        return torch.from_numpy(dtype.values(data))
-
-    return list(map(convert, arrays, _load(arrays, widen=False)))
-
-
-def _load_rows(listing: Listing, load: Callable[[list[LazyArray]], list[Loaded]]) -> list[Loaded]:
-    """One result a row; tied rows share theirs."""
-    rows = np.flatnonzero(listing.counted).tolist()
-    loaded = dict(zip(rows, load([readable(listing.names[row], listing.array(row)) for row in rows]), strict=True))
-    tied = {listing.ties[row]: loaded[row] for row in rows}
+def _with_ties(listing: Listing, loaded: dict[int, Loaded]) -> list[Loaded]:
+    """One result a row, from those of the counted rows; tied rows share theirs."""
+    tied = {listing.ties[row]: result for row, result in loaded.items()}
     return [loaded[row] if row in loaded else tied[listing.ties[row]] for row in range(len(listing))]
 
 
-def load_all(checkpoint: Checkpoint, load: Callable[[list[LazyArray]], list[Loaded]]) -> dict[str, Loaded]:
+def load_all(checkpoint: Checkpoint, widen: bool, convert: Callable[[DType, Array], Loaded]) -> dict[str, Loaded]:
     require_whole(checkpoint)
     listing = checkpoint.listing
-    return dict(zip(listing.names.tolist(), _load_rows(listing, load), strict=True))
+    loaded = _load_rows(listing, np.flatnonzero(listing.counted), widen)
+    converted = {row: convert(listing.dtypes[row], data) for row, data in loaded.items()}
+    return dict(zip(listing.names.tolist(), _with_ties(listing, converted), strict=True))
+
+
+def as_numpy(dtype: DType, data: Array) -> Array:
+    """Numbers stay as they are, and a carrier of bit patterns takes its ml_dtypes type."""
+    return data.view(dtype.raw_type) if dtype.is_coded and data.dtype == dtype.carrier else data
+
+
+def torch_converter() -> Callable[[DType, Array], Any]:
+    return partial(_as_torch, require("torch", "to_torch()"))
+
+
+def _as_torch(torch: Any, dtype: DType, data: Array) -> Any:
+    if not dtype.is_coded:
+        return torch.from_numpy(data)
+    if dtype.torch:
+        return torch.from_numpy(data).view(getattr(torch, dtype.name))
+    if dtype.block_values == 2 and data.ndim and data.shape[-1] % 2 == 0:
+        packed = dtype.to_bytes(data).reshape(*data.shape[:-1], data.shape[-1] // 2)
+        return torch.from_numpy(packed).view(getattr(torch, TORCH_FLOAT4))
+    return torch.from_numpy(dtype.values(data))
 
 
 def snapshot(listing: Listing) -> Listing:
     """The same tensors in memory. Quantised blocks stay quantised."""
-
-    def load(arrays: list[LazyArray]) -> list[LazyArray]:
-        plain = [array for array in arrays if array.dtype.kind != "block" or not array.dtype.unpack]
-        copies = dict(zip(plain, _load(plain, widen=False), strict=True))
-        return [MemoryArray(copies[array], array.dtype) if array in copies else _in_memory(array) for array in arrays]
-
-    return replace(listing, places=objects(_load_rows(listing, load)))
-
-
-def _in_memory(array: LazyArray) -> LazyArray:
-    return StoredArray(MemorySource(array.encoded(tiles.whole(array.shape)).tobytes()), 0, array.shape, array.dtype)
+    in_blocks = np.array([dtype.kind == "block" and bool(dtype.unpack) for dtype in listing.dtypes], bool)
+    loaded = _load_rows(listing, np.flatnonzero(listing.counted & ~in_blocks), widen=False)
+    arrays: dict[int, LazyArray] = {row: MemoryArray(data, listing.dtypes[row]) for row, data in loaded.items()}
+    for row in np.flatnonzero(listing.counted & in_blocks).tolist():
+        array = listing.array(row)
+        data = array.encoded(tiles.whole(array.shape)).tobytes()
+        arrays[row] = StoredArray(MemorySource(data), 0, array.shape, array.dtype)
+    return replace(listing, places=objects(_with_ties(listing, arrays)))

@@ -93,13 +93,14 @@ class DType:
         """Bytes that `count` values fill; `count` is an integer or an array of them."""
         return -(-count // self.block_values) * self.block_bytes
 
-    def values(self, block: Array) -> Array:
-        """A carrier block as numbers: floats that NumPy lacks are widened to float32, exactly."""
+    def values(self, block: Array, out: Array | None = None) -> Array:
+        """A carrier block as numbers: floats that NumPy lacks are widened to float32, exactly, into `out`."""
         if not self.is_coded:
             return block
         if self is BFLOAT16:
-            return np.asarray(np.left_shift(block, 16, dtype=np.uint32)).view(np.float32)
-        return np.asarray(self.code_values.take(block))
+            bits = None if out is None else out.view(np.uint32)
+            return np.asarray(np.left_shift(block, 16, bits, dtype=np.uint32)).view(np.float32)
+        return np.asarray(self.code_values.take(block, out=out, mode="wrap"))
 
     def to_bytes(self, block: Array) -> Array:
         """A carrier block as its flat, row-major, little-endian bytes."""

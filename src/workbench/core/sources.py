@@ -58,6 +58,11 @@ class ByteSource(ABC):
             self._fill(offset, data.data)
         return data
 
+    def read_into(self, offset: int, data: Array) -> None:
+        """Fill a C-contiguous array that is not empty."""
+        self._check_range(offset, data.nbytes)
+        self._fill(offset, data.reshape(-1).view(np.uint8).data)
+
     def read_runs(self, offsets: Sequence[int], length: int) -> Array:
         """One row of `length` bytes for each of the ascending offsets."""
         self._check_range(offsets[0], offsets[-1] + length - offsets[0])

@@ -54,6 +54,16 @@ class StoredArray(LazyArray):
         block = _gather(self.source, start, sizes, tuple([step * item for step in self.strides]), dtype.carrier)
         return block.byteswap() if self.big_endian else block
 
+    def read_into(self, box: Box, out: Array) -> bool:
+        """Read a block straight into `out`. False, with nothing done, unless it is one plain run on both sides."""
+        is_plain = self.row_major and not self.big_endian and self.dtype.block_values == 1
+        if not (
+            is_plain and tiles.extents(box) == tiles.row_major_tile(self.shape, out.size) and out.flags.c_contiguous
+        ):
+            return False
+        self.source.read_into(self.offset + tiles.flat_start(box, self.shape) * self.dtype.block_bytes, out)
+        return True
+
     def encoded(self, box: Box) -> Array:
         unit = self.dtype.block_values
         if unit == 1 or 0 in self.shape:

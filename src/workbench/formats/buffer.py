@@ -5,7 +5,6 @@ from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource
 
 _LEAST_READ, _MOST_READ = 4 << 10, 256 << 10
-_MOST_ITEMS = 8 * limits.TENSORS
 
 
 class PastTheEnd(FormatError):
@@ -46,4 +45,4 @@ class Buffer:
     def count(self, items: int) -> None:
         """Meter the header's items, each of which costs far more memory than the byte or two that it may fill."""
         self._items += items
-        limits.enforce(self._items, _MOST_ITEMS, "or more header fields", self.source.name)
+        limits.enforce(self._items, limits.HEADER_FIELDS, "or more header fields", self.source.name)

@@ -13,7 +13,7 @@ from workbench.core.sources import ByteSource, MemorySource
 from workbench.formats import npy
 from workbench.formats.base import File
 from workbench.formats.buffer import Buffer, PastTheEnd
-from workbench.formats.rows import LONGEST_PREFIX, Rows, lost_finding
+from workbench.formats.rows import Rows, lost_finding
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension types
 _CHUNKED = "__msgpack_chunked_array__"
@@ -179,7 +179,7 @@ def _leaves(node: Any, name: str, file: File) -> Iterator[tuple[str, Any]]:
         name = name or PurePosixPath(file.name).stem
         yield name, _joined(node, name, file) if isinstance(node, dict) else node
         return
-    limits.enforce(len(name), LONGEST_PREFIX, "characters in one name", file.source.name)
+    limits.enforce(len(name), limits.NESTED_NAME, "characters in one name", file.source.name)
     for key, child in node.items():
         yield from _leaves(child, f"{name}/{key}" if name else str(key), file)
 

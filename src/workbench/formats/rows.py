@@ -14,8 +14,6 @@ from workbench.core.text import plural, printable, some
 from workbench.core.tiles import Shape
 from workbench.formats.base import File
 
-LONGEST_PREFIX = 1 << 12  # characters in the joined keys of a container, which every name inside repeats
-
 
 class Rows:
     """Plain tensors end up in the listing's columns, where scans can pack them; the others keep their arrays."""

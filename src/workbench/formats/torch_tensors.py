@@ -43,7 +43,6 @@ _STORAGE_DTYPES = {
     "QInt32": "int32",
 }
 _LONGEST_KEY = 256
-_MOST_EXPANDED = 1 << 32  # values that a broadcast view may show, when its storage holds fewer
 
 
 class Layout(NamedTuple):
@@ -108,7 +107,7 @@ def layout_of(shape: Shape, strides: Shape) -> Layout:
 def view(source: ByteSource, offset: int, layout: Layout, dtype: DType, big_endian: bool, flags: Any) -> LazyArray:
     """A tensor that is not plainly row-major. `flags` is torch's record of a pending conjugation or negation."""
     shape, strides, span = layout
-    if prod(shape) > max(span, _MOST_EXPANDED):
+    if prod(shape) > max(span, limits.BROADCAST_VALUES):
         return UnreadableArray(shape, dtype, f"it repeats {span:,} stored values to make {prod(shape):,}")
     if dtype.block_values > 1:  # torch counts bytes where we count values
         shape = (*shape[:-1], dtype.block_values * (shape[-1] if shape else 1))

@@ -16,7 +16,7 @@ from workbench.formats import npy, torch_tensors
 from workbench.formats.base import File
 from workbench.formats.parts import Embedded
 from workbench.formats.pickles import Call, Global, Pairs, Persistent, Pickle
-from workbench.formats.rows import LONGEST_PREFIX, Rows
+from workbench.formats.rows import Rows
 from workbench.formats.torch_tensors import (
     MALFORMED,
     Locate,
@@ -160,7 +160,7 @@ class Tree:
         return all(isinstance(item, _SCALARS) for item in items)
 
     def _children(self, children: Iterable[tuple[Any, Any]], name: str) -> None:
-        limits.enforce(len(name), LONGEST_PREFIX, "characters in one name", self.file.source.name)
+        limits.enforce(len(name), limits.NESTED_NAME, "characters in one name", self.file.source.name)
         prefix = f"{name}." if name else ""
         for key, child in children:
             self._visit(child, prefix + (str(key) if isinstance(key, str) else _described(key)))

@@ -68,6 +68,8 @@ def code(text: str) -> Html:
 
 def cell_text(column: object, value: Any) -> str:
     """A table's value, written the same way in HTML and in terminals."""
+    if isinstance(value, str):
+        return value
     if value is None or value is pd.NA:
         return ""
     if isinstance(value, tuple) and all(isinstance(size, int | np.integer) for size in value):
@@ -119,9 +121,13 @@ def text_table(
     shown, numeric = _shown(frame, most)
     columns = []
     for name, right in zip(shown.columns, numeric, strict=True):
-        write = (formats or {}).get(name, partial(cell_text, name))
-        cells = [str(name), *(printable(str(write(value)), _LONGEST_SENTENCE) for value in shown[name].tolist())]
+        write, values = (formats or {}).get(name, partial(cell_text, name)), shown[name].tolist()
+        # Most columns repeat a few values, and each of those is written once.
+        codes = pd.factorize(shown[name], use_na_sentinel=False)[0]
+        firsts = np.unique(codes, return_index=True)[1].tolist()
+        cells = [str(name), *(printable(str(write(values[first])), _LONGEST_SENTENCE) for first in firsts)]
         width = min(max(map(len, cells)), _LONGEST_TEXT)
-        columns.append([cell.rjust(width) if right else cell.ljust(width) for cell in cells])
+        padded = np.array([cell.rjust(width) if right else cell.ljust(width) for cell in cells], object)
+        columns.append(padded[np.append(0, codes + 1)].tolist())
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
     return "\n".join(filter(None, [*lines, _more(frame, shown)]))
