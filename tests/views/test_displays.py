@@ -6,12 +6,14 @@ import sys
 import warnings
 from html.parser import HTMLParser
 
+import gguf
 import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import save_file
 
 import workbench as wb
+from tests.models.llama_gguf import finish
 from workbench.analysis.stats import STATISTICS
 from workbench.views import plots
 
@@ -84,6 +86,15 @@ def test_a_packed_scheme_is_named_with_the_true_count(tmp_path):
     )
     text = Page(wb.open(tmp_path)).text
     assert "GPTQ 4-bit" in text and "8.19K parameters" in text
+
+
+def test_a_gguf_vocabulary_is_described_and_not_decoded(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_token_list([f"token{n}" for n in range(5000)])
+    writer.add_tensor("w", np.ones(3, np.float32))
+    finish(writer)
+    text = Page(wb.open(tmp_path / "m.gguf")).text
+    assert "5,000 string values" in text and "token99" not in text
 
 
 def test_the_overview_reads_no_values(tmp_path):

@@ -18,7 +18,7 @@ from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike, Job, scan
 from workbench.core.text import shape_text
-from workbench.core.tiles import Box, Shape
+from workbench.core.tiles import Box, Shape, whole
 
 Pair = tuple[int, int]
 _Patches = list[tuple[Pair, Array]]  # grids of keys, each with the position of its first cell
@@ -113,7 +113,7 @@ class Plane:
         cell = self._cropped(*((start, start + step) for start, step in zip(corner, self._kept_step, strict=True)))
         place = [start + inside for start, inside in zip(corner, _argmax(self._reduce(cell, (1, 1))), strict=True)]
         fibre = self._cropped(*((start, start + 1) for start in place))
-        keys = _keys(fibre.read(tuple(slice(0, size) for size in fibre.shape)), fibre.dtype)
+        keys = _keys(_bits(fibre.read(whole(fibre.shape)), fibre.dtype))
         index = dict(enumerate(_argmax(keys))) | self._at | dict(zip(self._axes, place, strict=True))
         value = _values(keys.max().reshape(1), fibre.dtype).item()
         return tuple(index.values())[len(index) - self._rank :], value
@@ -170,14 +170,17 @@ def _float_type(dtype: dtypes.DType) -> dtypes.DType:
     return dtypes.FLOAT32 if dtype.carrier == np.float32 or dtype.carrier.itemsize <= 2 else dtypes.FLOAT64
 
 
-def _keys(block: Array, dtype: dtypes.DType) -> Array:
+def _bits(block: Array, dtype: dtypes.DType) -> Array:
     if _float_type(dtype) is not dtype.decoded:
         from workbench.core.simd import kernel_input
 
         block = kernel_input(block, dtype)
-    bits = block.view(f"u{block.itemsize}")
+    return block.view(f"u{block.itemsize}")
+
+
+def _keys(bits: Array) -> Array:
     keys = bits << 1
-    keys |= bits >> 8 * block.itemsize - 1
+    keys |= bits >> 8 * bits.itemsize - 1
     return keys
 
 
@@ -206,11 +209,16 @@ def _pooled(keys: Array, axis: int, start: int, step: int) -> Array:
 
 def _patch(job: Job, box: Box) -> _Patches:
     (array,), (axes, step) = job.arrays, job.context
-    keys = _keys(array.read(box), array.dtype)
-    if keys.ndim > 2:
-        keys = keys.max(tuple(axis for axis in range(keys.ndim) if axis not in axes))
-    row, column = (box[axis].start for axis in axes)
-    return [((row // step[0], column // step[1]), _pooled(_pooled(keys, 0, row, step[0]), 1, column, step[1]))]
+    bits, (row, column) = _bits(array.read(box), array.dtype), (box[axis].start for axis in axes)
+    if bits.ndim == 2 and step[0] > 1 and bits.flags.carray:
+        from workbench.analysis.heatmap_kernels import pool_row_keys
+
+        keys = np.zeros((-(-(row % step[0] + len(bits)) // step[0]), bits.shape[1]), bits.dtype)
+        pool_row_keys(bits, row % step[0], step[0], keys)
+    else:
+        spare = tuple(axis for axis in range(bits.ndim) if axis not in axes)
+        keys = _pooled(_keys(bits).max(spare) if spare else _keys(bits), 0, row, step[0])
+    return [((row // step[0], column // step[1]), _pooled(keys, 1, column, step[1]))]
 
 
 def _join(patches: _Patches, more: _Patches) -> _Patches:

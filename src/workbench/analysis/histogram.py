@@ -37,18 +37,18 @@ def histogram(
         edges = _edges(bins, span, by_integer)
         counts = np.histogram(values, edges, weights=weights)[0]
     else:
-        if span is None and not np.ndim(bins):
+        if span is None and not np.iterable(bins):
             stats = stats or array_stats(array, executor)
             span = None if stats["min"] != stats["min"] else (stats["min"], stats["max"])
         edges = _edges(bins, span, by_integer)
-        (found,) = scan([Job((array,), edges)], _count_bins, np.add, executor=executor, label="Histogram")
+        (found,) = scan([Job((array,), edges)], _count_bins, _add, executor=executor, label="Histogram")
         counts = np.zeros(len(edges) - 1, np.int64) if found is None else found
     return pd.DataFrame({"left": edges[:-1], "right": edges[1:], "count": counts})
 
 
 def value_counts(array: LazyArray, executor: ExecutorLike = None) -> tuple[Array, Array]:
     """Each finite value that occurs, as float64, and how often. It is for types of at most 16 bits."""
-    (counts,) = scan([Job((array,))], _count_codes, np.add, executor=executor, label="Histogram")
+    (counts,) = scan([Job((array,))], _count_codes, _add, executor=executor, label="Histogram")
     if counts is None:
         return np.empty(0), np.empty(0, np.int64)
     carrier, codes = array.dtype.carrier, np.flatnonzero(counts)
@@ -58,7 +58,7 @@ def value_counts(array: LazyArray, executor: ExecutorLike = None) -> tuple[Array
 
 
 def _edges(bins: Bins, span: Span | None, is_integer: bool) -> Array:
-    if np.ndim(bins):
+    if np.iterable(bins) and not isinstance(bins, str):
         edges = np.array(bins, np.float64)
         if edges.ndim > 1 or edges.size < 2 or not (np.isfinite(edges).all() and (edges[1:] > edges[:-1]).all()):
             raise ArgumentError(f"Bin edges must be at least two finite, rising numbers, not {bins!r:.80}.")
@@ -79,12 +79,16 @@ def _edges(bins: Bins, span: Span | None, is_integer: bool) -> Array:
     return np.linspace(low, high, count + 1)
 
 
+def _add(counts: Array, more: Array) -> Array:
+    return np.add(counts, more, out=counts)
+
+
 def _count_codes(job: Job, box: Box) -> Array:
     from workbench.analysis.histogram_kernels import count_codes
 
     block = job.arrays[0].read(box).ravel(order="K")
     counts = np.zeros(1 << 8 * block.itemsize, np.int64)
-    count_codes(np.require(block.view(f"u{block.itemsize}"), requirements="AW"), counts)
+    count_codes(np.require(block.view(f"u{block.itemsize}"), requirements=("A", "W")), counts)
     return counts
 
 

@@ -110,7 +110,7 @@ def by_layer(
     if undefined.any():
         axes.plot(*np.array(np.nonzero(undefined))[::-1] + 0.5, "x", color=NAN_COLOUR)
         notes.append("× is not finite")
-    names = [label(layers[column], 12) if column < len(layers) else "–" for column in grid.columns]
+    names = [label(layers[column], 12) if column < len(layers) else "–" for column in map(int, grid.columns)]
     stride = -(-len(names) * max(2, *map(len, names)) // 44)
     axes.set_xticks(np.arange(0, len(names), stride) + 0.5, names[::stride])
     axes.set_yticks(np.arange(len(grid)) + 0.5, [label(modules[row]) for row in grid.index])

@@ -90,6 +90,6 @@ def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: 
 
     bar = axes.figure.colorbar(image, ax=axes, pad=0.02, aspect=25)
     ticks = np.unique([-scale.peak, -scale.usual, 0, scale.usual, scale.peak])
-    bar.set_ticks(scale.along(ticks), labels=[number(float(f"{tick:.3g}")) for tick in ticks], fontsize=8.5)
+    bar.set_ticks(scale.along(ticks).tolist(), labels=[number(float(f"{tick:.3g}")) for tick in ticks], fontsize=8.5)
     bar.ax.set_ylim(*scale.along(ticks[[0, -1]]))
     bar.ax.spines[:].set_visible(False)

@@ -57,6 +57,8 @@ class Closing(ipywidgets.Widget):
 class Panel(Closing, ipywidgets.Box):
     """Widgets under one CSS class of widgets.css: "wb-column", or "wb-split" for two that stack when narrow."""
 
+    children: tuple[ipywidgets.Widget, ...]
+
     def __init__(self, children: Sequence[ipywidgets.Widget], cls: str = "wb-column") -> None:
         super().__init__(children=list(children), _dom_classes=[cls])
 

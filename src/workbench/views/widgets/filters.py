@@ -1,10 +1,8 @@
 """Filtering and sorting a table's rows, quickly enough to follow typing at 100,000 of them."""
 
-import fnmatch
-import glob
-import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +10,7 @@ import pandas as pd
 
 from workbench.core import selection
 from workbench.core.dtypes import Array
+from workbench.core.listing import objects
 from workbench.core.names import NameParts
 
 
@@ -28,21 +27,19 @@ def text_filter(key: str, texts: "pd.Index[Any] | pd.Series[Any]", hint: str = "
     """Every word typed must occur, in any case. `*` in a word stands for anything."""
 
     @cache
-    def lowered() -> list[str]:
-        return [str(text).lower() for text in texts.tolist()]
+    def lowered() -> Array:
+        return objects(map(str.lower, map(str, texts.to_numpy(object))), len(texts))
 
     def mask(typed: str) -> Array:
-        rows: Sequence[int] = range(len(texts))
-        haystack = lowered()
+        rows = np.arange(len(texts))
         for word in typed.lower().split():
-            pieces = [piece for piece in word.split("*") if piece]
-            for piece in sorted(pieces, key=len, reverse=True)[:1]:
-                rows = [row for row in rows if piece in haystack[row]]
-            if len(pieces) > 1:
-                match = re.compile(fnmatch.translate(f"*{'*'.join(map(glob.escape, pieces))}*")).match
-                rows = [row for row in rows if match(haystack[row])]
+            ends = np.zeros(len(rows), np.intp)  # of the word's previous piece, in each row that is left
+            for piece in filter(None, word.split("*")):
+                places = map(str.find, lowered()[rows].tolist(), repeat(piece), ends.tolist())
+                starts = np.fromiter(places, np.intp, len(rows))
+                rows, ends = rows[starts >= 0], starts[starts >= 0] + len(piece)
         passed = np.zeros(len(texts), bool)
-        passed[np.array(rows, np.intp)] = True
+        passed[rows] = True
         return passed
 
     return Filter(key, hint or f"Filter by {key}", mask)

@@ -22,6 +22,8 @@ class Heatmap(Answering):
     _esm = script("heatmap_paint.js", "heatmap.js")
 
     _spec = traitlets.Dict().tag(sync=True)
+    _array: LazyArray | None
+    _planes: dict[tuple[Pair, ...], Plane]  # by the positions held on spare axes
 
     def __init__(
         self,
@@ -42,8 +44,7 @@ class Heatmap(Answering):
         super().close()
 
     def _take(self, array: LazyArray | None, labels: Sequence[str], version: int) -> dict[str, Any]:
-        self._array: LazyArray | None = array
-        self._planes: dict[tuple[Pair, ...], Plane] = {}
+        self._array, self._planes = array, {}
         if array is None or not array.size:
             return {"version": version}
         return {

@@ -29,9 +29,9 @@ class Table(Answering):
     _esm = script("tree.js", "table.js")
 
     filters = traitlets.Dict().tag(sync=True)  # what is typed or chosen, by each filter's key
-    sort = traitlets.List().tag(sync=True)  # [column, descending], or empty for the frame's order
-    branch = traitlets.List().tag(sync=True)  # [path, is a leaf] of the chosen node of the tree, or empty
-    ticked = traitlets.List().tag(sync=True)  # positions in the frame
+    sort: Any = traitlets.List().tag(sync=True)  # [column, descending], or empty for the frame's order
+    branch: Any = traitlets.List().tag(sync=True)  # [path, is a leaf] of the chosen node of the tree, or empty
+    ticked: Any = traitlets.List().tag(sync=True)  # positions in the frame
     picked = traitlets.Int(-1).tag(sync=True)  # a position in the frame
     _spec = traitlets.Dict().tag(sync=True)
     _shown = traitlets.Dict().tag(sync=True)
