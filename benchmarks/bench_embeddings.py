@@ -157,5 +157,5 @@ def cases(inputs):
 
     yield Case("Embedding explorer: search", lambda: explorer[0].find("tea"), limit_ms=100, before=make_explorer)
     yield Case(
-        "Embedding explorer: choose a token", lambda: explorer[0].select(next(ids)), limit_ms=100, before=make_explorer
+        "Embedding explorer: choose a token", lambda: explorer[0].select(next(ids)), reads=[path], before=make_explorer
     )

@@ -148,8 +148,8 @@ def test_the_fillers_of_a_gguf_vocabulary_are_padding(tmp_path, monkeypatch):
 @pytest.mark.parametrize("how", ["effectively zero", "weak", "huddled"])
 def test_untrained_special_tokens_are_listed_by_their_text(tmp_path, how):
     """Llama 3's base model never saw <|eot_id|>, so a fine-tune could hardly make it stop."""
-    special = ["<|begin_of_text|>", *(f"<|reserved_special_token_{n}|>" for n in range(6)), "<|eot_id|>"]
-    table = noise(1008, 128)
+    special = ["<|begin_of_text|>", *(f"<|reserved_special_token_{n}|>" for n in range(30)), "<|eot_id|>"]
+    table = noise(1032, 128)
     table[1001:] *= {"effectively zero": 1e-21, "weak": 0.15, "huddled": 0.03}[how]
     table[1001:] += table[0, ::-1] * (how == "huddled")
     emb = model_folder(tmp_path, {TABLE: table.astype(ml_dtypes.bfloat16)}, words(1000), special).embeddings()

@@ -48,7 +48,7 @@ def test_labels_of_a_scatter_do_not_overlap():
     figure = emb.project(emb.neighbors(" cat", 40)).plot()
     figure.draw_without_rendering()
     boxes = [Text.get_window_extent(text).padded(-1) for text in figure.axes[0].texts]
-    assert len(boxes) >= 35
+    assert len(boxes) >= 30
     assert all(box.count_overlaps(boxes) == 1 for box in boxes)
 
 

@@ -26,7 +26,7 @@ _RADII, _LEAST_REACH, _MOST_REACH = 5, 0.15, 0.35  # a huddle reaches this many 
 _SMALLEST_HUDDLE, _MOST_HUDDLES = 4, 4
 _NARROWEST = 32  # in fewer dimensions, rows come that close by chance
 _SEEDS = 192
-_RESERVED = re.compile(r"[<\[].*(?:unused|reserved|extra_id|placeholder|dummy)", re.I)
+RESERVED = re.compile(r"[<\[].*(?:unused|reserved|extra_id|placeholder|dummy)", re.I)
 
 
 def row_table(
@@ -98,7 +98,7 @@ def _distances(array: LazyArray, centres: list[Array], executor: ExecutorLike) -
 
 def _never_in_text(tokenizer: Tokenizer, padding: Array) -> Array:
     """Rows that training data cannot have reached: padding, reserved tokens, and bytes that UTF-8 never uses."""
-    reserved = (token for token, piece in enumerate(tokenizer.pieces) if piece and _RESERVED.match(piece))
+    reserved = (token for token, piece in enumerate(tokenizer.pieces) if piece and RESERVED.match(piece))
     impossible = (tokenizer.find(bytes([byte])) for byte in range(0xF5, 0x100))
     mask = padding.copy()
     mask[[token for token in (*reserved, *impossible) if token is not None and token < len(mask)]] = True
@@ -116,7 +116,8 @@ def _huddled(
     seeds = read_rows(array, np.union1d(central, unused[:: len(unused) // _SEEDS + 1])) - mean
     products = seeds @ seeds.T
     close = np.add.outer(products.diagonal(), products.diagonal()) - 2 * products < (_HUDDLED * spread) ** 2
-    centres, radius = [], 0.0
+    centres: list[Array] = []
+    radius = 0.0
     while len(seeds) and len(centres) < _MOST_HUDDLES and np.isfinite(spread):
         members = close[close.sum(axis=1).argmax()].copy()
         if members.sum() < _SMALLEST_HUDDLE:

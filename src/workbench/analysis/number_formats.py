@@ -52,6 +52,7 @@ def in_block(block: Array, position: int, name: str) -> Stored:
     cast = cast_array(MemoryArray(np.asarray(block, np.float32)), name, "clamp")
     data = cast.encoded(tiles.whole((BLOCK,)))
     scale = data[:2].copy().view("<f2")[0].astype(np.float32)
+    steps: Array
     if name == "Q8_0":
         width, code, steps = 8, int(data[2 + position]), np.arange(256, dtype=np.uint8).view(np.int8)
     else:  # the first half of the block is in the low nibbles

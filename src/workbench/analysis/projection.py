@@ -39,7 +39,7 @@ def principal_components(array: LazyArray, ids: Array, count: int, executor: Exe
 
 def _in_memory(rows: Array, count: int) -> tuple[Array, float]:
     """The coordinates, and the sum of squares around the mean."""
-    finite = np.isfinite(rows).all(axis=1)
+    finite = np.asarray(np.isfinite(rows).all(axis=1))
     if not finite.any():
         return np.full((len(rows), count), np.nan), 0
     centred = np.where(finite[:, None], rows - rows[finite].mean(axis=0), np.nan)

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.embedding_rows import equal_values
+from workbench.analysis.embedding_rows import RESERVED, equal_values
 from workbench.analysis.embedding_table import find_output_head, find_token_table, token_tables
 from workbench.convert import loading, packed
 from workbench.core.arrays import LazyArray
@@ -149,7 +149,8 @@ class TokenTable:
         findings = []
         for severity, mask, message in cases:
             if len(rows := table.loc[mask.index[mask]]):
-                names = some((text or token for token, text in zip(rows["id"], rows["token"], strict=True)), 12)
+                texts = (text or str(token) for token, text in zip(rows["id"], rows["token"], strict=True))
+                names = some(sorted(texts, key=lambda text: bool(RESERVED.match(text))), 12)  # those in use first
                 findings.append(self._finding(severity, message.format(f"{plural(len(rows), 'row')} ({names})")))
         return findings
 

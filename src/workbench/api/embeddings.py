@@ -231,7 +231,8 @@ class Embeddings:
                 "To hold tokens against the whole table, use .neighbors()."
             )
         scores = neighbours.pairwise(self[sides[0]], self[sides[1]], metric)
-        result = Similarities(scores, *([self._queries.label(token) for token in side.tolist()] for side in sides))
+        down, across = ([self._queries.label(token) for token in side.tolist()] for side in sides)
+        result = Similarities(scores, down, across)
         result.attrs["metric"] = metric
         return result
 

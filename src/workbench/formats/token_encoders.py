@@ -71,10 +71,10 @@ def _pairs(merges: Sequence[str]) -> list[tuple[str, str]]:
     return [(merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in merges]
 
 
-def from_json(text: str, tokenizer: Tokenizer) -> Encoder:
+def from_json(data: bytes, tokenizer: Tokenizer) -> Encoder:
     import tokenizers
 
-    engine = tokenizers.Tokenizer.from_str(text)
+    engine = tokenizers.Tokenizer.from_buffer(data)
     engine.no_padding()
     engine.no_truncation()
     # Those that only tokenizer_config.json lists. The library numbers them in turn, as transformers does.
@@ -129,7 +129,7 @@ def unigram(scores: Sequence[float], charsmap: bytes, prefix: bool, ends: Ends, 
     from tokenizers import Regex, models, normalizers
 
     entries = [(piece or f"\0{token}", float(scores[token])) for token, piece in enumerate(tokenizer.pieces)]
-    steps = [normalizers.Precompiled(charsmap)] if charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(charsmap)] if charsmap else []
     steps += [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
     return _assembled(tokenizer, ends, models.Unigram(entries, tokenizer.unknown), _marking(prefix, *steps))
 

@@ -67,7 +67,7 @@ def load_tokenizer(given: Any) -> Tokenizer:
     if hasattr(given, "serialized_model_proto"):
         return tokenizer_files.from_sentencepiece(given.serialized_model_proto(), name)
     if hasattr(engine := getattr(given, "backend_tokenizer", given), "to_str"):
-        return tokenizer_files.from_json(engine.to_str(), name)
+        return tokenizer_files.from_json(engine.to_str().encode(), name)
     if hasattr(given, "get_vocab"):
         return tokenizer_files.from_mapping(given.get_vocab(), name)
     if isinstance(given, list | tuple | np.ndarray | pd.Index | pd.Series):

@@ -1,5 +1,6 @@
 """Tokenizer files: tokenizer.json, a SentencePiece model, vocab.json and vocab.txt."""
 
+import codecs
 import io
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ _BERT_SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _USUAL_SPECIAL = (*_BERT_SPECIAL, "<s>", "</s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>", "<|startoftext|>")
 _NAMED_SPECIAL = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "pad", "sep", "cls", "mask"))
 _SENTENCEPIECE = re.compile(rb"\n[\x80-\xff]?[\x00-\x7f]\n.*?\x15", re.S)  # a first piece, its text, then its score
-_JSON = re.compile(r'\s*\{\s*["}]')
+_JSON = re.compile(rb'\s*\{\s*["}]')
 
 
 class _Added(msgspec.Struct):
@@ -50,21 +51,16 @@ class _TokenizerJson(msgspec.Struct):
 
 def read(file: File) -> Tokenizer:
     """Any tokenizer file, told by its content, with the tokens that the files beside it add."""
-    name, data = file.source.name, read_side_file(file.source)
+    name, data = file.source.name, read_side_file(file.source).removeprefix(codecs.BOM_UTF8)
     settings = (file.folder and file.folder.read_json("tokenizer_config.json")) or {}
     if _SENTENCEPIECE.match(data[:256]):
         tokenizer = from_sentencepiece(data, name, settings)
+    elif not _JSON.match(data):
+        tokenizer = _from_lines(data, file, settings)
+    elif re.search(rb'"model"\s*:\s*\{', data):
+        tokenizer = from_json(data, name)
     else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise FormatError(f"{name} is neither a SentencePiece model nor UTF-8 text: {error}.") from None
-        if not _JSON.match(text):
-            tokenizer = _from_lines(text, file, settings)
-        elif re.search(r'"model"\s*:\s*\{', text):
-            tokenizer = from_json(text, name)
-        else:
-            tokenizer = _with_merges(from_mapping(read_json(file.source), name), file.folder, settings)
+        tokenizer = _with_merges(from_mapping(read_json(file.source), name), file.folder, settings)
     try:
         return _with_settings(tokenizer, file.folder, settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -83,10 +79,10 @@ def _by_id(entries: Mapping[str, int], name: str, known: Sequence[str | None] = 
     return pieces
 
 
-def from_json(text: str, name: str) -> Tokenizer:
+def from_json(data: bytes, name: str) -> Tokenizer:
     try:
-        parsed = msgspec.json.decode(text, type=_TokenizerJson)
-    except (msgspec.DecodeError, RecursionError) as error:
+        parsed = msgspec.json.decode(data, type=_TokenizerJson)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"{name} is not a sound tokenizer.json: {error}. Download it again.") from None
     model = parsed.model
     known = _by_id(model.vocab, name) if isinstance(model.vocab, dict) else [piece for piece, _ in model.vocab]
@@ -102,7 +98,7 @@ def from_json(text: str, name: str) -> Tokenizer:
     unknown = model.vocab.get(model.unk_token or "") if isinstance(model.vocab, dict) else model.unk_id
     special = frozenset(token.id for token in parsed.added_tokens if token.special)
     added = frozenset(token.id for token in parsed.added_tokens)
-    return Tokenizer(name, pieces, spelling, special, added, unknown, partial(token_encoders.from_json, text))
+    return Tokenizer(name, pieces, spelling, special, added, unknown, partial(token_encoders.from_json, data))
 
 
 def from_sentencepiece(data: bytes, name: str, settings: Mapping[str, Any] = {}) -> Tokenizer:
@@ -149,8 +145,12 @@ def _lines(text: str) -> list[str]:
     return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
 
 
-def _from_lines(text: str, file: File, settings: Mapping[str, Any]) -> Tokenizer:
+def _from_lines(data: bytes, file: File, settings: Mapping[str, Any]) -> Tokenizer:
     name = file.source.name
+    try:
+        text = data.decode()
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{name} is not a tokenizer, or not saved as UTF-8: {error}.") from None
     if text.startswith("version https://git-lfs"):
         raise FormatError(f"{name} is a Git LFS pointer, not the tokenizer itself. Fetch it with: git lfs pull")
     if text.startswith("IQ== 0"):

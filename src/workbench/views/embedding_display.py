@@ -25,13 +25,14 @@ class TokenFrame(pd.DataFrame):
         return type(self)
 
     def _repr_html_(self) -> str | None:
-        options = {"display.html.use_mathjax": False, "display.max_colwidth": 400 if "message" in self else 80}
-        with pd.option_context(*(part for pair in options.items() for part in pair)):
+        widest = 600 if "message" in self else pd.get_option("display.max_colwidth")
+        with pd.option_context("display.max_colwidth", widest):
             table = super()._repr_html_()  # type: ignore[misc]
+        if table is None:
+            return None
         notes = [html.banner(*note) for note in self.attrs.get("notes", ())]
-        if table is None or not notes:
-            return table
-        return table + tag("div", tag("style", Html(html.stylesheet())), *notes, cls="wb tex2jax_ignore mathjax_ignore")
+        below = tag("div", tag("style", Html(html.stylesheet())), *notes, cls="wb") if notes else None
+        return tag("div", Html(table), below, cls="tex2jax_ignore mathjax_ignore")
 
 
 class _OwnPlot(PlotAccessor):

@@ -52,6 +52,8 @@ def scatter(points: pd.DataFrame) -> Figure:
     offsets = place_labels(spots, [0.6 * _FONT_POINTS * len(text) for text in texts], 1.15 * _FONT_POINTS, box, crowded)
     for text, at, offset in zip(texts, xy[chosen], offsets, strict=True):
         if offset is not None:
+            if crowded:  # its own dot is too faint to find
+                axes.plot(*at, ".", color="0.15", markersize=4)
             line = {"arrowstyle": "-", "color": "0.7", "lw": 0.6, "shrinkA": 0} if offset.far else None
             options = {"fontsize": _FONT_POINTS, "ha": "center", "va": "center", "arrowprops": line}
             axes.annotate(text, at, (offset.x, offset.y), textcoords="offset points", **options).set_in_layout(False)

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.core.dtypes import Array
 
 _SIDES = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1))
-_RINGS = 6
+_RINGS = 4
 
 
 class Offset(NamedTuple):

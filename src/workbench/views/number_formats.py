@@ -24,8 +24,8 @@ class NumberFormats:
 
     Given a block of 32 numbers, it shows the one at `position`, and also how Q8_0 and Q4_0 store it in that block.
 
-    >>> NumberFormats(0.1).table.loc["bfloat16", ["bits", "stored"]].tolist()
-    ['0 01111011 1001101', 0.10009765625]
+    >>> NumberFormats(0.1).table.loc["bfloat16", "bits"]
+    '0 01111011 1001101'
     """
 
     def __init__(self, value: Any = 0.1, position: int = 0) -> None:

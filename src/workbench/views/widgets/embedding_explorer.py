@@ -146,7 +146,7 @@ class EmbeddingExplorer(Panel):
         first = self._rows.head(5000)
         ordinary = first["flag"] == ""
         words = first["token"].str.fullmatch(r"␣?[A-Za-z]{6,}") & ordinary
-        return int((words if words.any() else ordinary).idxmax())
+        return int((words if words.any() else ordinary).argmax())
 
     def _in_view(self) -> list[int]:
         return list(dict.fromkeys([self.selected, *self.pinned]))
@@ -173,7 +173,7 @@ class EmbeddingExplorer(Panel):
         self._draw()
 
     def _draw(self) -> None:
-        in_view, row = self._in_view(), self._rows.loc[self.selected]
+        in_view, row = self._in_view(), self._rows.iloc[self.selected]
         values = self._embeddings[in_view]
         cosines = self._embeddings.similarity(in_view[:1], in_view).to_numpy()[0]
         self._strips.show(MemoryArray(values if len(in_view) > 1 else values[0]), _AXES[len(in_view) == 1 :])
