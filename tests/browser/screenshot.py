@@ -1,5 +1,7 @@
 """Takes the README's picture, only when named: `WORKBENCH_SCREENSHOT_SCALE=1.5 pytest tests/browser/screenshot.py`."""
 
+from PIL import Image
+
 from tests import needs
 
 PICTURE = needs.ROOT / "docs" / "images" / "explorer.png"
@@ -17,5 +19,7 @@ def test_take_the_picture(notebook):
     PICTURE.parent.mkdir(exist_ok=True)
     box = notebook.page.locator(".jp-Cell").last.bounding_box()
     notebook.page.screenshot(path=PICTURE, clip=box | {"x": box["x"] + 20, "width": box["width"] - 16})
-    assert PICTURE.stat().st_size < 1_000_000
+    with Image.open(PICTURE) as image:
+        image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=1).save(PICTURE, optimize=True)
+    assert PICTURE.stat().st_size < 600_000
     notebook.screenshots("smollm2", output)

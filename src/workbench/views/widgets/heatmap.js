@@ -115,16 +115,20 @@ function heatmap(model, spec, preferences) {
 
   /** The read-out: the cell under the pointer, as the index that would read it in Python. */
   function say() {
-    const cell = tile && pointer?.map((pixel, side) => Math.floor((toPosition(scene, side, pixel) - tile.origin[side]) / tile.step[side]));
+    const cell =
+      tile &&
+      pointer?.map((pixel, side) => Math.floor((toPosition(scene, side, pixel) - tile.origin[side]) / tile.step[side]));
     const inside = cell?.every((index, side) => index >= 0 && index < tile.shape[side]);
     readout.classList.toggle("wb-quiet", !inside);
     if (!inside) return (readout.textContent = tile || !error.element.hidden ? HELP : `Reading ${spec.size}…`);
-    const index = spec.shape.map((length, axis) => {
-      const side = axes.indexOf(axis);
-      if (side < 0) return String(tile.at[axis] ?? (length > 1 ? ":" : 0));
-      const start = tile.origin[side] + cell[side] * tile.step[side];
-      return tile.step[side] > 1 ? `${start}:${Math.min(start + tile.step[side], length)}` : String(start);
-    }).join(", ");
+    const index = spec.shape
+      .map((length, axis) => {
+        const side = axes.indexOf(axis);
+        if (side < 0) return String(tile.at[axis] ?? (length > 1 ? ":" : 0));
+        const start = tile.origin[side] + cell[side] * tile.step[side];
+        return tile.step[side] > 1 ? `${start}:${Math.min(start + tile.step[side], length)}` : String(start);
+      })
+      .join(", ");
     const value = tile.values[cell[0] * tile.shape[1] + cell[1]];
     const verb = !index.includes(":") ? "=" : Number.isFinite(value) ? "peaks at" : "holds";
     readout.textContent = `[${index}] ${verb} ${valueText(value, tile.wide ? 15 : 7)}`;
@@ -145,11 +149,13 @@ function heatmap(model, spec, preferences) {
   /** Zoom about a pixel. Going in, the more crowded side goes first, so that a long thin matrix opens out. */
   function zoom(factor, about = scene.plot.start.map((start, side) => start + scene.plot.size[side] / 2)) {
     const crowding = scene.view.map(([start, stop], side) => (stop - start) / shortest(side));
-    look(scene.view.map(([start, stop], side) => {
-      const target = factor > 1 ? crowding[side] * factor : clamp(Math.max(...crowding) * factor, 1, crowding[side]);
-      const [fixed, scale] = [toPosition(scene, side, about[side]), target / crowding[side]];
-      return [fixed + (start - fixed) * scale, fixed + (stop - fixed) * scale];
-    }));
+    look(
+      scene.view.map(([start, stop], side) => {
+        const target = factor > 1 ? crowding[side] * factor : clamp(Math.max(...crowding) * factor, 1, crowding[side]);
+        const [fixed, scale] = [toPosition(scene, side, about[side]), target / crowding[side]];
+        return [fixed + (start - fixed) * scale, fixed + (stop - fixed) * scale];
+      }),
+    );
   }
 
   function pan(view, shares) {
@@ -184,7 +190,10 @@ function heatmap(model, spec, preferences) {
     const { top, left } = canvas.getBoundingClientRect();
     return [event.clientY - top, event.clientX - left];
   }
-  const inPlot = (point) => point.every((pixel, side) => pixel >= scene.plot.start[side] && pixel < scene.plot.start[side] + scene.plot.size[side]);
+  const inPlot = (point) =>
+    point.every(
+      (pixel, side) => pixel >= scene.plot.start[side] && pixel < scene.plot.start[side] + scene.plot.size[side],
+    );
 
   canvas.onpointerdown = (event) => {
     if (event.button > 1) return;
@@ -200,7 +209,11 @@ function heatmap(model, spec, preferences) {
     pointer = inPlot(place(event)) ? place(event) : null;
     if (!drag) return say();
     drag.to = place(event);
-    if (drag.pans) pan(drag.view, drag.from.map((pixel, side) => (pixel - drag.to[side]) / scene.plot.size[side]));
+    if (drag.pans)
+      pan(
+        drag.view,
+        drag.from.map((pixel, side) => (pixel - drag.to[side]) / scene.plot.size[side]),
+      );
     else draw();
   };
   canvas.onpointerup = canvas.onpointercancel = () => {
@@ -208,21 +221,30 @@ function heatmap(model, spec, preferences) {
     drag = null;
     if (!to || pans) return;
     // A drag along one side only leaves the other as it is.
-    look(scene.view.map((span, side) => {
-      const ends = [from[side], to[side]].sort((a, b) => a - b);
-      return ends[1] - ends[0] < 5 ? span : ends.map((end) => clamp(toPosition(scene, side, end), ...span));
-    }));
+    look(
+      scene.view.map((span, side) => {
+        const ends = [from[side], to[side]].sort((a, b) => a - b);
+        return ends[1] - ends[0] < 5 ? span : ends.map((end) => clamp(toPosition(scene, side, end), ...span));
+      }),
+    );
   };
   canvas.onpointerleave = () => ((pointer = null), say());
   canvas.ondblclick = () => look(whole());
-  canvas.addEventListener("wheel", (event) => {
-    // A notebook that is being scrolled past the heatmap goes on scrolling.
-    const passing = event.timeStamp - preferences.scrolledAt < 300 || (event.deltaY > 0 && isWhole(scene.view));
-    if (passing || !inPlot(place(event))) return;
-    event.preventDefault();
-    zoom(2 ** clamp((event.deltaY * (event.deltaMode ? 30 : 1)) / 200, -1, 1), place(event));
-  }, { passive: false });
-  const nudge = (...shares) => () => pan(scene.view, shares);
+  canvas.addEventListener(
+    "wheel",
+    (event) => {
+      // A notebook that is being scrolled past the heatmap goes on scrolling.
+      const passing = event.timeStamp - preferences.scrolledAt < 300 || (event.deltaY > 0 && isWhole(scene.view));
+      if (passing || !inPlot(place(event))) return;
+      event.preventDefault();
+      zoom(2 ** clamp((event.deltaY * (event.deltaMode ? 30 : 1)) / 200, -1, 1), place(event));
+    },
+    { passive: false },
+  );
+  const nudge =
+    (...shares) =>
+    () =>
+      pan(scene.view, shares);
   onKeys(canvas, {
     ArrowUp: nudge(-0.2, 0),
     ArrowDown: nudge(0.2, 0),

@@ -23,7 +23,8 @@ function palette(colours, dark) {
 /** How far along the ramp a magnitude is, as `ColourScale.along` has it. */
 function strength({ usual, peak, knee }) {
   const tail = Math.log(peak) - Math.log(usual);
-  return (size) => (size <= usual ? (size / usual) * knee : knee + ((1 - knee) * (Math.log(size) - Math.log(usual))) / tail);
+  return (size) =>
+    size <= usual ? (size / usual) * knee : knee + ((1 - knee) * (Math.log(size) - Math.log(usual))) / tail;
 }
 
 /** A tile as an image of one pixel a cell, with the cells that deserve a ring. */
@@ -38,7 +39,9 @@ function colourTile(tile, colours, magnitudes) {
   tile.values.forEach((value, cell) => {
     const size = Math.abs(value);
     if (size < Infinity) {
-      pixels[cell] = (value < 0 && !magnitudes ? colours.negative : colours.positive)[Math.round(along(size) * (SHADES - 1))];
+      pixels[cell] = (value < 0 && !magnitudes ? colours.negative : colours.positive)[
+        Math.round(along(size) * (SHADES - 1))
+      ];
       if (size === peak && ringed && !marks.peak.length) marks.peak.push(cell);
     } else {
       const kind = Number.isNaN(value) ? "nan" : "inf";
@@ -107,9 +110,14 @@ function paintMarks(scene, tile) {
   const { context, colours, plot } = scene;
   for (const [kind, cells] of Object.entries(tile.image.marks)) {
     for (const cell of cells.length > MOST_RINGS ? [] : cells) {
-      const [left, top, width, height] = cellsBox(scene, tile, [Math.floor(cell / tile.shape[1]), cell % tile.shape[1]]);
+      const [left, top, width, height] = cellsBox(scene, tile, [
+        Math.floor(cell / tile.shape[1]),
+        cell % tile.shape[1],
+      ]);
       const [x, y] = [left + width / 2, top + Math.min(height, plot.size[0]) / 2];
-      const outside = [y, x].some((at, side) => Math.abs(at - plot.start[side] - plot.size[side] / 2) > plot.size[side] / 2 + 2);
+      const outside = [y, x].some(
+        (at, side) => Math.abs(at - plot.start[side] - plot.size[side] / 2) > plot.size[side] / 2 + 2,
+      );
       if (outside || Math.min(width, height) > 12) continue;
       context.beginPath();
       if (kind === "inf") context.rect(x - 7, y - 7, 14, 14);

@@ -16,7 +16,7 @@ from workbench.views.html import Html, tag
 from workbench.views.widgets.explorer import Detail, Explorer
 from workbench.views.widgets.table import Table
 
-_STATISTICS = ["std", "abs_max", "zeros", "nans", "infs"]
+_STATISTICS = ["std", "abs_max", "nans", "infs", "zeros"]
 
 
 def tensor_detail(name: str, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> Detail:

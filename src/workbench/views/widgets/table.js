@@ -2,7 +2,7 @@
 
 const ROW = 24;
 const PAGE = 200;
-const NARROWEST_TEXT = 30; // characters
+const NARROWEST_TEXT = 36; // characters
 const TALLEST = 8e6; // browsers refuse much taller elements
 
 function save(model, trait, value) {
@@ -72,7 +72,10 @@ function render({ model, el }) {
       const { version, positions, cells } = await ask(model, "rows", { start: page * PAGE, count: PAGE });
       if (version !== shown().version) return;
       if (pages.size > 50) pages.delete(pages.keys().next().value);
-      pages.set(page, positions.map((position, at) => ({ position, cells: cells[at] })));
+      pages.set(
+        page,
+        positions.map((position, at) => ({ position, cells: cells[at] })),
+      );
       if (pickTimer) pickSoon(0);
       draw();
     } catch (failure) {
@@ -84,7 +87,12 @@ function render({ model, el }) {
     const { position, cells } = rowAt(place) ?? { cells: [] };
     const picked = pickTimer ? place === cursor : position === model.get("picked");
     const row = make("div", "wb-row", { role: "row", "aria-selected": picked, "aria-rowindex": place + 2 });
-    const tick = make("input", "", { type: "checkbox", tabIndex: -1, checked: ticked.has(position), "aria-label": "tick" });
+    const tick = make("input", "", {
+      type: "checkbox",
+      tabIndex: -1,
+      checked: ticked.has(position),
+      "aria-label": "tick",
+    });
     if (ticks) row.append(make("span", "wb-tick", {}, tick));
     model.get("_spec").columns.forEach(({ numeric }, at) => {
       const [text, kind] = [cells[at] ?? "", numeric ? "wb-num" : at ? "" : "wb-tail"];
