@@ -47,6 +47,17 @@ def test_only_what_differs_is_sent(board, tmp_path, sent):
     assert again() == ["small"] and (there / "sub" / "small").read_bytes() == b"xyz"
 
 
+def test_links_are_followed_unless_they_loop(board, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs" / "file").write_bytes(b"abc")
+    (folder := tmp_path / "snapshot").mkdir()
+    (folder / "linked").symlink_to(tmp_path / "blobs")
+    assert Path(board.upload(folder), "linked", "file").read_bytes() == b"abc"
+    (folder / "loop").symlink_to(folder)
+    with pytest.raises(wb.WorkbenchError, match="loop is a link to a folder above it"):
+        board.upload(folder)
+
+
 def test_a_file_that_was_there_is_not_lost(board, tmp_path, sent):
     (there := tmp_path / "there").mkdir()
     source, target = tmp_path / "model", there / "model"

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.axera.cpu import reference
-from workbench.axera.errors import DeviceError
+from workbench.axera.errors import ContextError, DeviceError
 from workbench.axera.language_model import LanguageModel
 from workbench.axera.prompts import Prompt
 from workbench.axera.worker.graphs import Array
@@ -53,7 +53,10 @@ def compare(
     if new_tokens < 0 or (tolerance is not None and not tolerance >= 0):
         raise ArgumentError(f"new_tokens and tolerance cannot be negative, but are {new_tokens} and {tolerance}.")
     tokens = (a if a.tokenizer else b).prompter.encode(prompt, **options)
-    answer = _answer(a, tokens, min(new_tokens, min(a.context, b.context) - len(tokens)))
+    context = min(a.context, b.context)
+    if len(tokens) > context:
+        raise ContextError(f"The prompt has {len(tokens):,} tokens, but the context holds {context:,}. Shorten it.")
+    answer = _answer(a, tokens, min(new_tokens, context - len(tokens)))
     step = next((model.chunk for model in (b, a) if model.chunk > 1), _PIECE)
     pieces = [(tokens[start : start + step], start, True) for start in range(0, len(tokens), step)]
     pieces += [([token], start, False) for start, token in enumerate(answer, len(tokens))]
@@ -102,7 +105,9 @@ def _errors(first: _Trace, second: _Trace) -> Iterator[tuple[str, Array]]:
         yield PER_LAYER, _relative(first.per_layer, second.per_layer)
     for layer in range(len(first.states) - 1):
         yield f"layer {layer}", _relative(first.states[layer + 1], second.states[layer + 1])
-    yield POST, _relative(first.logits[None], second.logits[None])
+    with np.errstate(invalid="ignore"):  # what all logits have in common changes no probability
+        centred = [trace.logits[None] - trace.logits.mean() for trace in (first, second)]
+    yield POST, _relative(*centred)
 
 
 def _relative(baseline: Array, other: Array) -> Array:
@@ -147,15 +152,16 @@ class Comparison:
     @property
     def verdict(self) -> str:
         if (stage := self.first_bad) is None:
-            worst = self.table[["prefill", "decode"]].max(axis=None)
+            worst = self.table[["prefill", "decode"]].max().max()
             return f"No stage stands out: the largest own error is {worst:.2%}, and the tolerance {self.tolerance:.2%}."
         own = self.table.loc[[stage], ["prefill", "decode"]].iloc[0].dropna()
         worst, bad = own.max(), own[own > self.tolerance]
         what = "gives NaN or Inf" if np.isinf(worst) else f"is off by {worst:.1%} (tolerance {self.tolerance:.1%})"
-        when = f", in {bad.index[0]} only" if len(bad) < len(own) and stage not in (EMBEDDINGS, PER_LAYER, POST) else ""
+        when = f", in {bad.idxmax()!s} only" if len(bad) < len(own) and stage.startswith("layer") else ""
         others = int(self.table["bad"].sum()) - 1
-        return f"The first bad stage is {stage}: it {what}{when}." + f" {plural(others, 'later one')} also." * bool(
-            others
+        return (
+            f"The first bad stage is {stage}: it {what}{when}."
+            + f" So {'is' if others == 1 else 'are'} {plural(others, 'later stage')}." * bool(others)
         )
 
     def plot(self) -> "Figure":

@@ -6,7 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from workbench.views.figures import PALETTE, new_figure
+from workbench.views.colours import PALETTE
+from workbench.views.figures import new_figure
 
 _FINE, _BAD, _LINE, _GREY = PALETTE[0], PALETTE[7], "#333333", PALETTE[8]
 _SMALLEST = 1e-4  # far below bfloat16's rounding

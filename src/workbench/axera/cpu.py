@@ -40,7 +40,7 @@ def reference(
 
     `context` and `chunk` are as in a compiled model. `dtype="bfloat16"` rounds what passes between layers as an NPU's
     interface does; the arithmetic is always float32. Up to `memory` bytes of weights are kept in float32, and the
-    rest are read again for each token.
+    rest are read again for each token. A remote store is downloaded first.
 
     >>> model = wb.axera.reference(wb.example())
     >>> model.place, model.layers, model.logits("the cat").shape
@@ -50,7 +50,7 @@ def reference(
         raise ArgumentError(f'dtype is "float32" or "bfloat16", not {dtype!r}.')
     if chunk < 1 or context < 1 or (chunk > 1 and context > chunk * _MOST_GROUPS):
         raise ArgumentError(f"chunk must be at least 1, and context from 1 to {_MOST_GROUPS:,} chunks.")
-    checkpoint = open_store(store).checkpoint
+    checkpoint = open_store(store).download().checkpoint
     if config is not None:
         checkpoint = replace(checkpoint, config=settings.flat_config(config))
     model = Architecture(packed.dequantize(checkpoint) if packed.detect(checkpoint) else checkpoint)

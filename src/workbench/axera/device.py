@@ -157,7 +157,7 @@ class Device:
         request["group"] = None if group is None else int(group)
         events = pd.DataFrame(self._link.stream("benchmark", path=self._model(model), **request))
         times = events[~events["warmup"]].groupby("group")["ms"]
-        return times.agg(
+        table: Any = times.agg(
             runs="size",
             min_ms="min",
             median_ms="median",
@@ -165,6 +165,7 @@ class Device:
             p95_ms=lambda ms: ms.quantile(0.95),
             max_ms="max",
         )
+        return table
 
     def load(self, folder: Any, *, tokenizer: Any = None, config: Any = None) -> LanguageModel:
         """Upload what a runtime folder's language model needs, and load it on the NPU.

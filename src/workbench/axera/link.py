@@ -149,7 +149,9 @@ class Link:
         if os.getpid() != self._owner:  # a forked child has only a copy of the link
             return
         if self._failure is None:
-            self._failure = DeviceError(f"{self.target.name} is closed. Connect again with wb.axera.connect().")
+            self._failure = DeviceError(
+                f"The device at {self.target.name} is closed. Connect again with wb.axera.connect()."
+            )
             self._outbox.put(wire.encode({"op": "quit"}))
         self._stop(_EXIT_SECONDS)
 

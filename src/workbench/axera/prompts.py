@@ -34,7 +34,7 @@ class Prompter:
     @classmethod
     def find(cls, folder: Folder | None, config: Config, given: Any, others: Sequence[Folder] = ()) -> "Prompter":
         """The tokenizer that is `given`, or else the one in `folder`. `others` may hold the side files too."""
-        tokenizer = load_tokenizer(given) if given is not None else folder and tokenizer_in(folder)
+        tokenizer = load_tokenizer(given) if given is not None else tokenizer_in(folder) if folder else None
         if isinstance(given, str | os.PathLike):
             place = locate(given)[0]
             folder = place if isinstance(place, Folder) else place.folder
@@ -45,8 +45,8 @@ class Prompter:
 
         described = side_file("special_tokens_map.json") | side_file("tokenizer_config.json")
         described |= getattr(given, "special_tokens_map", {})
-        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in described.items()}
-        named = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in described.items()}
+        named = {key: value for key, value in texts.items() if key.endswith("_token") and isinstance(value, str)}
         template = getattr(given, "chat_template", None) or _template_file(folders) or described.get("chat_template")
         template = _default_template(template or side_file("chat_template.json").get("chat_template"))
 
@@ -65,7 +65,7 @@ class Prompter:
 
     def encode(self, prompt: Prompt, system: str | None = None, template: bool | Mapping[str, Any] = True) -> list[int]:
         """Text is a user's turn where there is a chat template, unless `template` is False."""
-        items = [] if isinstance(prompt, str) or not isinstance(prompt, Iterable) else list(prompt)
+        items: list[Any] = [] if isinstance(prompt, str) or not isinstance(prompt, Iterable) else list(prompt)
         if isinstance(prompt, str) and (template is False or not (self.template or system)):
             tokens = self.needed().encode(prompt, add_special_tokens=True)
         elif isinstance(prompt, str) or (items and all(isinstance(item, Mapping) for item in items)):

@@ -1,7 +1,6 @@
 """Files on a device: sending them, and reading a folder that is already there."""
 
 import hashlib
-import os
 import platform
 import posixpath
 import re
@@ -13,8 +12,8 @@ from workbench.axera.errors import DeviceError
 from workbench.axera.link import Link, last
 from workbench.axera.worker import files
 from workbench.axera.worker.graphs import Array, Event
-from workbench.core.errors import ExistsError, NotFoundError
-from workbench.core.folders import Folder
+from workbench.core.errors import ArgumentError, ExistsError, NotFoundError
+from workbench.core.folders import Folder, LocalFolder
 from workbench.core.progress import Progress
 from workbench.core.sources import ByteSource, FileSource
 from workbench.core.text import byte_size, some
@@ -35,15 +34,16 @@ def mirrored(folder: str, path: Path) -> DevicePath:
     return DevicePath(posixpath.join(folder, host, re.sub(r"\W", "", path.drive), *path.parts[1:]))
 
 
-def files_under(path: Path) -> list[Path]:
-    """A file, or the files in a folder and its subfolders, without hidden ones such as `.git`."""
+def files_under(path: Path) -> Iterator[Path]:
+    """A file, or the files in a folder and its subfolders, without hidden ones such as `.git`. Links are followed."""
     if not path.is_dir():
-        return [path]
-    found = []
-    for parent, folders, names in os.walk(path):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
-    return found
+        yield path
+    elif path.is_symlink() and any(path.samefile(parent) for parent in path.parents):
+        raise ArgumentError(f"{path} is a link to a folder above it, so it has no end. Remove the link.")
+    else:
+        for name in LocalFolder(path).entries():
+            if not name.startswith("."):
+                yield from files_under(path / name)
 
 
 def send(link: Link, wanted: Mapping[str, Path], overwrite: bool) -> None:

@@ -1,6 +1,6 @@
 """The one interface of a compiled model, which the CPU's layers have too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -33,7 +33,7 @@ class Group(NamedTuple):
 
 class Graph(Protocol):
     name: str
-    groups: Sequence[Group]
+    groups: list[Group]
 
     def run(self, feed: Mapping[str, Array], group: int) -> dict[str, Array]: ...
 

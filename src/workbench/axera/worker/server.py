@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from typing import IO
 
 from . import wire
@@ -75,10 +76,12 @@ class Server:
         os._exit(1)
 
     def _answer(self, request: Event) -> None:
-        number, last = request["id"], {}
+        number = request["id"]
+        last: Event = {}
+        result: Event | Iterable[Event] = ()
         try:
             if self._service is None:
-                self._service, result = Service(**request["arguments"]), iter(())
+                self._service = Service(**request["arguments"])
             else:
                 result = self._service.requests[request["op"]](**request["arguments"])
             if isinstance(result, dict):
