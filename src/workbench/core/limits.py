@@ -12,6 +12,7 @@ HEADER_FIELDS = 8 * TENSORS  # in a header that is walked, as ONNX's and Flax's 
 NESTED_NAME = 1 << 12  # characters in the joined keys of a container, which every name inside repeats
 BROADCAST_VALUES = 1 << 32  # that a view may show, when its storage holds fewer
 RANK = 32
+LORA_RANK = 4096  # the largest in use is about 1,024
 NESTING = 100
 VALUES = 1 << 56  # in one tensor; its size in bits then fits in an int64
 

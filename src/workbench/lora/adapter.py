@@ -1,0 +1,213 @@
+"""`wb.lora.open`, and the `Adapter` that it gives."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from workbench.api import store
+from workbench.api.store import Store
+from workbench.api.tensor import Tensor
+from workbench.core import selection
+from workbench.core.arrays import zeros
+from workbench.core.dtypes import FLOAT32
+from workbench.core.errors import ArgumentError, UnknownNameError, warn
+from workbench.core.listing import Listing
+from workbench.core.names import close_matches
+from workbench.core.scan import ExecutorLike
+from workbench.core.text import some
+from workbench.lora import arrays, display, spectra
+from workbench.lora.form import Lora
+from workbench.lora.opening import open_lora
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from workbench.api.diagnosis import Diagnosis
+    from workbench.api.preview import Preview
+
+_PLOTTED = ("norm", "spectral_norm", "stable_rank", "rank", "scale", "params")
+
+
+class Adapter:
+    """A LoRA adapter: for each module, an update ΔW = s · B · A, with A (r, in) and B (out, r)."""
+
+    def __init__(self, lora: Lora) -> None:
+        self._lora = lora
+
+    @property
+    def format(self) -> str:
+        """The dialect: "peft", "mlx", "gguf", "ggla", "kohya" or "diffusers"."""
+        return self._lora.dialect
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The content of `adapter_config.json`; empty where there is none."""
+        return self._lora.config
+
+    @property
+    def store(self) -> Store:
+        """The tensors as the file has them."""
+        return Store(self._lora.checkpoint)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row a module: the `shape` of ΔW, `rank`, `scale`, and the sizes that `stats` describes."""
+        return self._table.copy()
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
+        return self.stats()
+
+    def stats(self, *, executor: ExecutorLike = None) -> pd.DataFrame:
+        """`table`, worked out afresh from the factors alone.
+
+        `norm` is the Frobenius norm of ΔW, `singular_values` are its own, largest first, and `spectral_norm` is that
+        largest. `stable_rank`, the square of their ratio, says how much of the rank is in use. Where the scale is
+        unknown, these are for a scale of 1. `layer` and `group` (the name with its numbers folded) are to group by.
+        """
+        return spectra.table(self._lora, executor)
+
+    def delta(self, module: str) -> Tensor:
+        """One module's s · B · A, as a lazy tensor of shape (out, in). An embedding's is (hidden, vocabulary).
+
+        >>> pair = {"fc.lora_A.weight": np.array([[1.0, 2.0]]), "fc.lora_B.weight": np.array([[1.0], [10.0]])}
+        >>> wb.lora.open(pair, scale=2).delta("fc").numpy().tolist()
+        [[2.0, 4.0], [20.0, 40.0]]
+        """
+        updates = self._lora.updates
+        if not isinstance(module, str) or module not in updates:
+            close = close_matches(str(module), list(updates))
+            hint = f"Did you mean {some(map(repr, close))}?" if close else "adapter.table lists the modules."
+            raise UnknownNameError(f"No module called {module!r:.300} is adapted. {hint}")
+        if updates[module].scale is None:
+            warn(f"The scale is unknown, so this is B·A alone. {self._lora.why_no_scale}")
+        return Tensor(module, arrays.delta(updates[module]), {})
+
+    def select(self, pattern: selection.Selector) -> "Adapter":
+        """The adapter with only the modules, and whole tensors, that match. `pattern` is as for `Store.select`."""
+        lora = self._lora
+        listing = Listing.join([spectra.listing_of(lora), Listing.of(lora.whole)])
+        kept = set(listing.names[selection.select(listing, pattern)])
+        updates = {name: update for name, update in lora.updates.items() if name in kept}
+        if not updates:
+            raise ArgumentError("No adapted module matches. adapter.table lists them.")
+        whole = {name: array for name, array in lora.whole.items() if name in kept or name.partition(".base_layer.")[0] in kept}
+        return Adapter(replace(lora, updates=updates, whole=whole))
+
+    def plot(self, value: str = "norm", *, executor: ExecutorLike = None) -> "Figure":
+        """A column of `table` as a grid of modules by layers."""
+        from workbench.views.plots import by_layer
+
+        if value not in _PLOTTED:
+            raise ArgumentError(f"An adapter's plot shows one of {', '.join(_PLOTTED)}, not {value!r:.60}.")
+        table = self._table if executor is None else self.stats(executor=executor)
+        title = f"{value.replace('_', ' ').capitalize()} of each update" + ", for a scale of 1" * (not self._lora.has_scale)
+        return by_layer(table.reset_index(drop=True).rename(columns={"group": "module"}), value, title=title)
+
+    def merge(self, base: Any, *, scale: float | None = None, permute: bool = True) -> Store:
+        """The base model with the updates added, as a lazy store that keeps its dtypes, config and tokenizer.
+
+        DoRA and tensors that were trained whole are included. The base may be GGUF or quantised. Between GGUF's
+        names and Hugging Face's, the rows of q and k are put in the base's order, unless `permute` is false.
+
+        >>> pair = {"fc.lora_A.weight": np.ones((1, 2)), "fc.lora_B.weight": np.array([[1.0], [2.0]])}
+        >>> wb.lora.open(pair, scale=0.5).merge({"fc.weight": np.eye(2)})["fc.weight"].numpy().tolist()
+        [[1.5, 0.5], [1.0, 2.0]]
+        """
+        from workbench.lora.merging import merge
+
+        return Store(merge(self._lora.with_scale(scale), store.open(base).checkpoint, permute))
+
+    def diagnose(self, base: Any) -> "Diagnosis":
+        """Why the adapter does not fit `base`: the weights that it needs, held against those that the base has."""
+        from workbench.api.diagnosis import diagnose
+        from workbench.lora.fitting import fit
+        from workbench.lora.merging import unpacked
+
+        laid = fit(self._lora, unpacked(store.open(base).checkpoint))
+        has = {name: laid.weight(name) for name in dict.fromkeys([*laid.updates, *laid.whole, *laid.misshapen])}
+        needs = has | {name: zeros(shape, FLOAT32) for name, shape in (laid.missing | laid.misshapen).items()}
+        shapes = {name: array.shape for name, array in needs.items()}
+        return diagnose(Store(replace(laid.base, listing=Listing.of(has), findings=())), shapes)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        *,
+        dtype: Any = None,
+        base: Any = None,
+        permute: bool = True,
+        scale: float | None = None,
+        architecture: str | None = None,
+        overwrite: bool = False,
+        executor: ExecutorLike = None,
+    ) -> "Adapter":
+        """Write the adapter, all or nothing and with the same effect, and return the written one.
+
+        `format` is "peft" or "mlx", which are folders, or "gguf" or "ggla", which the suffixes .gguf and .bin imply.
+        What the format cannot hold is refused. `dtype` casts every tensor; by default each keeps its own.
+
+        GGUF and GGLA order the rows of q and k in their own way, which takes `base`: the base model, or only its
+        config. `permute=False` keeps the rows as they are. With no base, `architecture` gives GGUF's name for it.
+
+        >>> name = "model.layers.0.self_attn.q_proj"
+        >>> adapter = wb.lora.open({f"{name}.lora_a": np.ones((8, 2)), f"{name}.lora_b": np.ones((2, 8))}, scale=20)
+        >>> saved = adapter.save("adapter.gguf", base={"model_type": "llama", "num_attention_heads": 2})
+        >>> saved.table["scale"].to_dict()
+        {'blk.0.attn_q': 20.0}
+        """
+        from workbench.lora.saving import Request, plan_save
+
+        plan, _ = plan_save(self._lora.with_scale(scale), path, Request(format, dtype, base, permute, architecture))
+        plan.write(overwrite, executor)
+        weights = plan.target.folder / next(iter(plan.writers))
+        written = open_lora(weights, None, {})
+        return Adapter(replace(written, checkpoint=replace(written.checkpoint, name=os.fspath(path))))
+
+    def preview(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        format: str | None = None,
+        *,
+        dtype: Any = None,
+        base: Any = None,
+        permute: bool = True,
+        scale: float | None = None,
+        architecture: str | None = None,
+        overwrite: bool = False,
+        executor: ExecutorLike = None,
+    ) -> "Preview":
+        """What `save` would write, lose or refuse, given the same arguments. Nothing is written."""
+        from workbench.api.preview import Preview
+        from workbench.lora.saving import Request, preview
+
+        request = Request(format, dtype, base, permute, architecture)
+        return Preview(preview(self._lora.with_scale(scale), path, request, overwrite, executor))
+
+    def _repr_html_(self) -> str:
+        return display.adapter_html(self._lora)
+
+    def __repr__(self) -> str:
+        return display.adapter_text(self._lora)
+
+
+def open(source: Any, scale: float | None = None, *, storage_options: Mapping[str, Any] | None = None) -> Adapter:
+    """Open an MLX, PEFT, GGUF, GGLA, kohya or diffusers adapter, from anything that `wb.open` takes.
+
+    `scale` is the s of ΔW = s · B · A. It is needed where the files record none, as with MLX's `adapters.npz`, and
+    elsewhere it replaces theirs.
+
+    >>> pair = {"fc.lora_A.weight": np.ones((2, 5)), "fc.lora_B.weight": np.ones((5, 2))}
+    >>> wb.lora.open(pair, scale=0.5).table[["shape", "rank", "scale", "norm"]].round(3)
+             shape  rank  scale  norm
+    module
+    fc      (5, 5)     2    0.5   5.0
+    """
+    if isinstance(source, Adapter):
+        return Adapter(source._lora.with_scale(scale))
+    return Adapter(open_lora(source, scale, storage_options or {}))

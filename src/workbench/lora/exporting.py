@@ -1,0 +1,57 @@
+"""What the dialects share in laying an adapter out for saving."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from workbench.core.arrays import LazyArray
+from workbench.core.errors import ArgumentError
+from workbench.core.text import some
+from workbench.lora.arrays import scaled
+from workbench.lora.form import Lora, Update
+
+Value = TypeVar("Value", bound=Hashable)
+
+
+class Export(NamedTuple):
+    """An adapter as one dialect stores it. A dialect that is a folder has a config, and a name for its weights."""
+
+    tensors: Mapping[str, LazyArray]
+    metadata: Mapping[str, Any]
+    config: Mapping[str, Any] | None = None
+    file: str = ""
+    notes: Sequence[str] = ()
+
+
+def commonest(values: Iterable[Value]) -> Value:
+    return Counter(values).most_common(1)[0][0]
+
+
+def tidy(alpha: float) -> float:
+    """16 for the 16.000000000000004 that a division and a multiplication leave."""
+    return round(alpha) if math.isclose(alpha, round(alpha), rel_tol=1e-12) else alpha
+
+
+def at_scale(update: Update, scale: float) -> Update:
+    """The same ΔW under another scale. B is left alone where float32 could not tell the scales apart."""
+    own = update.scale or 0
+    return update if math.isclose(own, scale, rel_tol=1e-7) else replace(update, b=scaled(update.b, own / scale), scale=scale)
+
+
+def refuse(target: str, what: str, names: Sequence[str]) -> None:
+    if names:
+        raise ArgumentError(
+            f"The {target} format cannot hold {what} ({some(names, 3)}), and nothing is dropped. "
+            "Merge the adapter into its base model instead: adapter.merge(base).save(path)."
+        )
+
+
+def refuse_extras(target: str, lora: Lora, dora: bool = False) -> None:
+    """Refuse what only PEFT can hold, and with `dora` that too."""
+    updates = lora.updates.items()
+    refuse(target, "tensors that were trained whole", list(lora.whole))
+    refuse(target, "a bias on B", [name for name, each in updates if each.bias])
+    refuse(target, "convolutions", [name for name, each in updates if each.kind == "convolution"])
+    refuse(target, "DoRA", [name for name, each in updates if dora and each.magnitude])

@@ -1,0 +1,192 @@
+"""Where each of an adapter's tensors goes in a base model, or why the adapter is for another one."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from workbench.analysis.embedding_table import find_output_head, token_tables
+from workbench.convert import gguf_names
+from workbench.core.arrays import LazyArray
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.errors import ArgumentError
+from workbench.core.listing import Listing
+from workbench.core.names import close_matches
+from workbench.core.text import plural, printable, shape_text, some
+from workbench.core.tiles import Shape
+from workbench.lora.form import CONV1D, Lora, Update
+from workbench.lora.naming import find_tensors
+
+_HAS_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
+_LAYER = re.compile(r"(?<![^._])\d+(?![^._])")
+
+
+class Ends(NamedTuple):
+    """A language model's token table and output head. A tied head may not be stored."""
+
+    table: str
+    head: str | None
+    tied: bool
+
+
+def find_ends(base: Checkpoint) -> Ends | None:
+    if not (tables := token_tables(base)):
+        return None
+    table, listing, config = tables[0], base.listing, base.config
+    text = config.get("text_config")
+    stated = config.get("tie_word_embeddings", text.get("tie_word_embeddings") if isinstance(text, dict) else None)
+    if head := find_output_head(base, table):
+        tie = listing.ties[listing.row(table)]
+        return Ends(table, head, bool(stated) or (tie is not None and tie == listing.ties[listing.row(head)]))
+    classes = str(config.get("architectures") or "")
+    # transformers leaves the setting out of a config where it has its default, which is true.
+    tied = stated is not False and bool(_HAS_HEAD.search(classes) if classes else stated)
+    if not tied or config.get("is_encoder_decoder"):
+        return Ends(table, None, False)
+    if gguf_names.has_gguf_names([table]):
+        return Ends(table, "output.weight", True)
+    return Ends(table, "language_model." * table.startswith("language_model.") + "lm_head.weight", True)
+
+
+class Placed(NamedTuple):
+    module: str
+    transposed: bool  # whether the weight lies as (in, out)
+
+
+@dataclass
+class Fit:
+    """An adapter laid over a base. `base` has its head written out where that is tied; names are the base's."""
+
+    lora: Lora
+    base: Checkpoint
+    ends: Ends | None
+    updates: dict[str, Placed] = field(default_factory=dict)
+    whole: dict[str, LazyArray] = field(default_factory=dict)
+    missing: dict[str, Shape] = field(default_factory=dict)  # by the adapter's names
+    misshapen: dict[str, Shape] = field(default_factory=dict)  # the shapes that the adapter needs
+
+    def weight(self, name: str) -> LazyArray:
+        return self.whole.get(name) or self.base.listing[name]
+
+    def require(self) -> "Fit":
+        if self.missing or self.misshapen:
+            raise ArgumentError(printable(" ".join(_diagnosis(self))))
+        return self
+
+
+def fit(lora: Lora, base: Checkpoint) -> Fit:
+    """Reads no values."""
+    ends = find_ends(base)
+    if ends and ends.head and ends.head not in base.listing:
+        head = Listing.of({ends.head: base.listing[ends.table]})
+        base = replace(base, listing=Listing.join([base.listing, head]))
+    lora = _with_experts_apart(lora, base)
+    result = Fit(lora, base, ends)
+    whole = {name.replace(".base_layer.", "."): name for name in lora.whole}
+    found = find_tensors(lora, [*dict.fromkeys([*(f"{module}.weight" for module in lora.updates), *whole])], base)
+    _place_whole(result, whole, found)
+    for module, update in lora.updates.items():
+        name = found.get(f"{module}.weight")
+        if name is None or name in result.updates:
+            result.missing[f"{module}.weight"] = update.shape[:: -1 if update.kind == "embedding" else 1]
+            continue
+        shape = result.weight(name).shape
+        transposed = _lies_transposed(lora, update, name, shape, base)
+        result.updates[name] = Placed(module, transposed)
+        needed = update.shape[:: -1 if transposed else 1]
+        if _without_unit_kernel(needed) != _without_unit_kernel(shape):
+            result.misshapen[name] = needed
+        if update.bias and bias_name(name) not in base.listing:
+            result.missing[f"{module}.bias"] = update.bias.shape
+    return result
+
+
+def bias_name(weight: str) -> str:
+    return weight.removesuffix("weight") + "bias"
+
+
+def _without_unit_kernel(shape: Shape) -> Shape:
+    """Diffusion models have the same projections as 1 x 1 convolutions or as linear layers."""
+    return shape[:2] if shape[2:] == (1, 1) else shape
+
+
+def _with_experts_apart(lora: Lora, base: Checkpoint) -> Lora:
+    """MLX stacks a layer's experts, and Hugging Face checkpoints store each one's weights apart."""
+    updates = {}
+    for module, update in lora.updates.items():
+        template = module.replace(".switch_mlp.", ".experts.\0.")
+        if update.kind == "experts" and template.replace("\0", "0") + ".weight" in base.listing:
+            updates |= {template.replace("\0", str(number)): each for number, each in enumerate(update.matrices())}
+        else:
+            updates[module] = update
+    return replace(lora, updates=updates)
+
+
+def _place_whole(result: Fit, whole: dict[str, str], found: dict[str, str]) -> None:
+    lora, listing, ends = result.lora, result.base.listing, result.ends
+    pair = (ends.table, ends.head) if ends else ()
+    for name, saved_as in whole.items():
+        array, target = lora.whole[saved_as], found.get(name)
+        is_task_head = not _LAYER.search(name)
+        if target is None and is_task_head and not gguf_names.has_gguf_names(listing.names):
+            result.whole[name] = array  # such as a classifier, which the base was given for training
+        elif target is None:
+            result.missing[name] = array.shape
+        elif array.shape == listing[target].shape or (is_task_head and array.shape[1:] == listing[target].shape[1:]):
+            result.whole[target] = array  # added tokens or other labels change the number of rows
+            if ends and ends.tied and target in pair and ".base_layer." in saved_as:
+                result.whole = dict.fromkeys(filter(None, pair), array) | result.whole
+        else:
+            result.misshapen[target] = array.shape
+    if ends and ends.head and not result.whole.keys().isdisjoint(pair):
+        table, head = result.weight(ends.table).shape, result.weight(ends.head).shape
+        if table[0] != head[0] and listing[ends.table].shape[0] == listing[ends.head].shape[0]:
+            other, shape = (ends.head, table) if ends.table in result.whole else (ends.table, head)
+            result.misshapen[other] = (shape[0], *listing[other].shape[1:])
+
+
+def _lies_transposed(lora: Lora, update: Update, name: str, shape: Shape, base: Checkpoint) -> bool:
+    if update.kind != "linear" or gguf_names.has_gguf_names([name]):
+        return update.kind == "embedding"
+    if CONV1D.fullmatch(module := name.removesuffix(".weight")):
+        # Other models use these names for plain layers, but in all of them these two widen their input.
+        for sibling in ("c_attn", "c_fc"):
+            if len(sizes := getattr(_get(base, f"{module.rpartition('.')[0]}.{sibling}.weight"), "shape", ())) == 2:
+                return bool(sizes[0] < sizes[1])
+    # The setting is for the whole adapter, and PEFT overrules it for a plain layer such as the head.
+    return lora.fan_in_fan_out and shape == update.shape[::-1]
+
+
+def _get(base: Checkpoint, name: str) -> LazyArray | None:
+    return base.listing[name] if name in base.listing else None
+
+
+def _layer_count(names: list[str]) -> int:
+    return 1 + max((int(found[0][:9]) for found in map(_LAYER.search, names) if found), default=-1)
+
+
+def _diagnosis(result: Fit) -> Iterator[str]:
+    lora, listing, ends = result.lora, result.base.listing, result.ends
+    yield f"{lora.title} does not fit {result.base.name or 'this base model'}."
+    if missing := list(result.missing):
+        yield f"The base lacks {plural(len(missing), 'weight')} that it changes ({some(missing, 3)})."
+        needed, present = _layer_count(missing), _layer_count(list(result.updates) and listing.names.tolist())
+        if needed > present > 0:
+            yield f"The adapter reaches layer {needed - 1}, and the base has {plural(present, 'layer')}."
+        elif result.updates:
+            yield "If those belong to another network, such as a text encoder, leave them out with adapter.select()."
+        else:
+            names = close_matches(missing[0], listing.names.tolist()) or listing.names[listing.order]
+            yield f"No name matches, so it is another architecture: the base has {some(names, 3) or 'no tensors'}."
+    if result.misshapen:
+        shapes = (
+            f"{name} is {shape_text(result.weight(name).shape)} and needs {shape_text(shape)}"
+            for name, shape in result.misshapen.items()
+        )
+        yield f"{plural(len(result.misshapen), 'weight has', 'weights have')} another shape: {some(shapes, 2)}."
+        if ends and result.misshapen.keys() <= {ends.table, ends.head}:
+            yield "Only the vocabulary differs: tokens were added. Resize the base first, with store.resize()."
+        else:
+            yield "So the base is a model of another size."
+    made_for = f", which it names as {lora.base_name!r:.200}" if lora.base_name else ""
+    yield f"Use the model that the adapter was trained on{made_for}. adapter.diagnose(base) lists every tensor."

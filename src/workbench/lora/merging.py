@@ -1,0 +1,139 @@
+"""A base model with an adapter's updates added, as a lazy checkpoint."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from workbench.convert import gguf_names, packed
+from workbench.convert.casting import cast_array
+from workbench.convert.loading import require_whole
+from workbench.core.arrays import LazyArray
+from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.dtypes import FLOAT16, DType
+from workbench.core.errors import ArgumentError
+from workbench.core.folders import Folder
+from workbench.core.listing import Listing
+from workbench.core.sources import ByteSource
+from workbench.core.text import plural, some
+from workbench.lora import naming
+from workbench.lora.arrays import scaled, updated
+from workbench.lora.fitting import Fit, bias_name, fit
+from workbench.lora.form import Lora
+
+_TOKENIZER_FILE = re.compile(r"tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template")
+
+
+def unpacked(base: Checkpoint) -> Checkpoint:
+    """A base whose weights go by their ordinary names and shapes."""
+    return packed.dequantize(base) if packed.detect(base) else base
+
+
+def merge(lora: Lora, base: Checkpoint, permute: bool) -> Checkpoint:
+    lora.require_usable("merged")
+    require_whole(base)
+    notes = []
+    if packing := packed.detect(base):
+        notes.append(f"The base is packed as {packing.scheme}, so it was dequantised to float32. cast() narrows it.")
+    laid = fit(lora, unpacked(base)).require()
+    listing, arrays = laid.base.listing, _changed(laid, permute)
+    dtypes = {name: _merged_dtype(name, listing[name].dtype) for name in arrays if name in listing}
+    if widened := [name for name, dtype in dtypes.items() if dtype is not listing[name].dtype]:
+        notes.append(
+            f"{plural(len(widened), 'quantised tensor')} became float16 ({some(widened, 3)}), since rounding them "
+            "again would undo much of the update."
+        )
+    arrays = {name: cast_array(array, dtypes.get(name, array.dtype), name=name) for name, array in arrays.items()}
+    if added := [name for name in arrays if name not in listing]:
+        notes.append(f"Added from the adapter: {some(added)}. Load the result with the class that it was trained as.")
+
+    merged = _with_ends_settled(laid, arrays, base, notes)
+    name = f"{base.name or 'base'} + {lora.checkpoint.name or 'adapter'}"
+    findings = (*base.findings, *(Finding("note", name, note) for note in notes))
+    return replace(merged, name=name, findings=findings)
+
+
+def _changed(laid: Fit, permute: bool) -> dict[str, LazyArray]:
+    """Each tensor that changes, not yet rounded to the base's dtype."""
+    lora, base = laid.lora, laid.base
+    crosses = lora.has_gguf_names != gguf_names.has_gguf_names(base.listing.names)
+    architecture = naming.architecture_for(lora, base)
+    arrays = dict(laid.whole)
+    if crosses and architecture:
+        heads = gguf_names.head_counts(base) if permute else None
+        arrays = {name: gguf_names.in_other_layout(a, name, architecture, heads, True) for name, a in arrays.items()}
+    for name, (module, transposed) in laid.updates.items():
+        update = lora.updates[module]
+        if crosses and permute:
+            update = naming.in_other_row_order(lora, module, name, base, architecture)
+        arrays[name] = updated(arrays.get(name) or base.listing[name], update, transposed)
+        if update.bias:
+            bias = bias_name(name)
+            arrays[bias] = scaled(update.bias, update.scale or 0, arrays.get(bias) or base.listing[bias])
+    return arrays
+
+
+def _merged_dtype(name: str, dtype: DType) -> DType:
+    if dtype.kind == "int" and not name.endswith(".weight"):  # a counter in a module that was saved whole
+        return dtype
+    if not dtype.is_floating:
+        raise ArgumentError(
+            f"{name!r:.300} is {dtype} in the base, and no scales were found that make weights of it. "
+            "Merge into the model as it was before it was quantised."
+        )
+    return dtype if dtype.bits >= 16 else FLOAT16
+
+
+def _with_ends_settled(laid: Fit, arrays: dict[str, LazyArray], given: Checkpoint, notes: list[str]) -> Checkpoint:
+    """The merged checkpoint, which computes what the adapted model does, tied or not, with a config that says so."""
+    base, ends, settings = laid.base, laid.ends, dict[str, Any]()
+    listing, folder, stays_tied = base.listing, base.folder, False
+    if ends and ends.tied and ends.head:
+        stays_tied = ends.head not in arrays and (laid.lora.adapts_tied_head or ends.table not in arrays)
+        if not stays_tied:
+            settings["tie_word_embeddings"] = False
+            notes.append(f"The adapter does not treat {ends.table} and {ends.head} alike, so they are no longer tied.")
+        elif ends.head not in given.listing:
+            listing = listing.take(listing.names != ends.head)
+        elif ends.table in arrays:
+            arrays[ends.head] = arrays[ends.table]
+    if ends and ends.table in arrays and (tokens := arrays[ends.table].shape[0]) != listing[ends.table].shape[0]:
+        if base.format == "gguf":
+            raise ArgumentError(f"{laid.lora.title} adds tokens, which a GGUF base cannot take. Use the original model.")
+        settings["vocab_size"] = tokens
+        own = laid.lora.checkpoint.folder
+        has_tokenizer = own is not None and any(map(_TOKENIZER_FILE.match, own.entries()))
+        folder = _WithTokenizer(folder, own) if folder and own and has_tokenizer else folder
+        whose = "comes from the adapter's folder" if folder is not base.folder else "is the base's, and lacks them"
+        notes.append(f"The adapter has {tokens:,} tokens, unlike the base. The tokenizer {whose}.")
+
+    changed = listing.with_arrays({listing.row(name): array for name, array in arrays.items() if name in listing})
+    if ends and stays_tied and ends.head in listing:
+        rows = [listing.row(ends.table), listing.row(ends.head)]
+        changed.ties[rows] = listing.ties[rows]
+    added = Listing.of({name: array for name, array in arrays.items() if name not in listing})
+    config = _with_settings(base.config, settings) if base.config else {}
+    return replace(base, listing=Listing.join([changed, added]), config=config, folder=folder)
+
+
+def _with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = config.get("text_config")
+    inner = {"text_config": {**text, **settings}} if isinstance(text, Mapping) and settings else {}
+    return {**config, **settings, **inner}
+
+
+class _WithTokenizer(Folder):
+    """The base's folder, with the tokenizer that was saved beside the adapter in place of its own."""
+
+    def __init__(self, base: Folder, adapter: Folder) -> None:
+        self.base, self.adapter, self.name, self.remote = base, adapter, base.name, base.remote or adapter.remote
+
+    def entries(self) -> list[str]:
+        others = [name for name in self.base.entries() if not _TOKENIZER_FILE.match(name)]
+        return sorted([*others, *filter(_TOKENIZER_FILE.match, self.adapter.entries())])
+
+    def _source(self, name: str) -> ByteSource:
+        return (self.adapter if _TOKENIZER_FILE.match(name) else self.base).source(name)
+
+    def _subfolder(self, name: str) -> Folder:
+        return self.base.subfolder(name)

@@ -1,0 +1,147 @@
+"""Which of a base model's tensors an adapter's names mean, and the way between Hugging Face's scheme and GGUF's."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from workbench.convert import gguf_names
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.errors import ArgumentError
+from workbench.core.text import some
+from workbench.lora import kohya
+from workbench.lora.form import Lora, Update
+
+# Segments that libraries put around one and the same model.
+_WRAPPING = frozenset({"model", "base_model", "transformer", "diffusion_model", "text_model", "module", "_orig_mod"})
+_ATTENTION_INPUT = re.compile(r"\.attn_(q|k|qkv)$")
+_METAS = re.compile(r"\.attention\.w[qk]$")  # Meta's own files have GGUF's row order already
+_KEEPS_ROWS = (gguf_names.UNDERSTOOD - gguf_names.PERMUTED) | {"llama4", "qwen2moe", "qwen3moe"}
+_KEEP_ROWS_ADVICE = "permute=False (--no-permute) to keep the rows as they are"
+
+
+def _split(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """A name's path to its list of blocks, without wrapping, and the rest of it."""
+    segments = name.split(".")
+    cut = max(0, next((at - 1 for at, part in enumerate(segments) if part.isdecimal()), len(segments) - 2))
+    return tuple(part for part in segments[:cut] if part not in _WRAPPING), tuple(segments[cut:])
+
+
+def match_paths(names: Iterable[str], theirs: Collection[str]) -> dict[str, str]:
+    """For each name, the one of `theirs` that differs from it at most in what wraps the model."""
+    names, by_end = list(names), dict[tuple[str, ...], list[tuple[tuple[str, ...], str]]]()
+    matches = {name: name for name in names if name in theirs}
+    for other in theirs if len(matches) < len(names) else ():
+        path, end = _split(other)
+        by_end.setdefault(end, []).append((path, other))
+    for name in names:
+        path, end = _split(name)
+        rivals = [(at, other) for at, other in by_end.get(end, ()) if all(map(str.__eq__, at[::-1], path[::-1]))]
+        best = [other for at, other in rivals if at == path] or [other for _, other in rivals]
+        if len(best) > 1:  # a text model's adapter, on a model that also has a vision tower
+            best = [other for other in best if "language_model" in other]
+        if len(best) == 1:
+            matches.setdefault(name, best[0])
+    return matches
+
+
+def architecture_for(lora: Lora, base: Checkpoint | None) -> str | None:
+    """GGUF's name for the architecture, on which the adapter and its base must agree."""
+    theirs = gguf_names.architecture_of(base) if base else None
+    if lora.architecture and theirs and theirs != lora.architecture:
+        raise ArgumentError(
+            f"{lora.title} is for the architecture {lora.architecture!r:.60}, and the base model is {theirs!r:.60}. "
+            "Use the model that it was trained on."
+        )
+    return theirs or lora.architecture
+
+
+def to_gguf_names(names: Iterable[str], architecture: str | None) -> dict[str, str]:
+    """GGUF's name for each tensor that has one. With no architecture, names are taken to be like Llama's."""
+    spelt = {name.replace(".switch_mlp.", ".experts."): name for name in names}  # MLX's word for stacked experts
+    return {spelt[name]: target for name, target in gguf_names.gguf_names_of(spelt, architecture or "llama").items()}
+
+
+def find_tensors(lora: Lora, names: Collection[str], base: Checkpoint) -> dict[str, str]:
+    """The base's name for each of `names` that it has. They are tensors' names, in the adapter's scheme."""
+    theirs = base.listing.rows
+    if lora.dialect == "kohya":
+        flat = kohya.unflatten((name.removesuffix(".weight") for name in names), theirs)
+        return match_paths(names, theirs) | {f"{module}.weight": name for module, name in flat.items()}
+    architecture = architecture_for(lora, base)
+    if lora.has_gguf_names == gguf_names.has_gguf_names(theirs):
+        return match_paths(names, theirs)
+    if lora.has_gguf_names:
+        back = {target: name for name, target in to_gguf_names(theirs, architecture).items()}
+        return {name: back[name] for name in names if name in back}
+    return {name: target for name, target in to_gguf_names(names, architecture).items() if target in theirs}
+
+
+def in_other_row_order(
+    lora: Lora, module: str, other_name: str, base: Checkpoint | None, architecture: str | None
+) -> Update:
+    """A module's update for the other scheme, in which it is called `other_name`. Only B's rows move."""
+    update, names = lora.updates[module], (module, other_name.removesuffix(".weight"))
+    gguf_name, usual_name = names if lora.has_gguf_names else names[::-1]
+    if not _ATTENTION_INPUT.search(gguf_name) or _METAS.search(usual_name) or architecture in _KEEPS_ROWS:
+        return update
+    if architecture and architecture not in gguf_names.PERMUTED:
+        raise ArgumentError(
+            f"{module!r:.300} is adapted, and it is not known how GGUF orders its rows for {architecture!r:.60}. "
+            f"If llama.cpp's converter leaves them alone, pass {_KEEP_ROWS_ADVICE}."
+        )
+    heads = gguf_names.head_counts(base) if base else None
+    if not architecture or not base or not heads:
+        why = "The base model does not give them" if base else "No adapter file has them"
+        raise ArgumentError(
+            f"{module!r:.300} is adapted, and GGUF may order the rows of q and k in its own way, which depends on the "
+            f"architecture and the numbers of heads. {why}. Pass base= (--base): the base model's folder, "
+            f"config.json or GGUF file. Or pass {_KEEP_ROWS_ADVICE}."
+        )
+    if not (count := gguf_names.permuted_heads(f"{gguf_name}.weight", architecture, *heads)):
+        return update
+    _require_rows(module, update, count, heads[0], base)
+    reorder = gguf_names.from_gguf_rows if lora.has_gguf_names else gguf_names.to_gguf_rows
+    b, magnitude, bias = (part and reorder(part, count) for part in (update.b, update.magnitude, update.bias))
+    assert b
+    return replace(update, b=b, magnitude=magnitude, bias=bias)
+
+
+def _require_rows(module: str, update: Update, count: int, query_heads: int, base: Checkpoint) -> None:
+    """Another model's config would shuffle the rows with no other sign of it."""
+    width, size = base.config.get("hidden_size"), base.config.get("head_dim")
+    if not isinstance(width, int):
+        return
+    expected = (count * (size if isinstance(size, int) else width // query_heads), width)
+    if update.shape != expected:
+        raise ArgumentError(
+            f"The update of {module!r:.300} has shape {update.shape}, and the config of {base.name or 'the base'} "
+            f"gives that weight {expected}. Use the model that the adapter was trained on."
+        )
+
+
+def translated(lora: Lora, to_gguf: bool, base: Checkpoint | None, architecture: str | None, permute: bool) -> Lora:
+    """The adapter under GGUF's names and row order, or under Hugging Face's."""
+    weights = [f"{module}.weight" for module in lora.updates]
+    found = find_tensors(lora, weights, base) if base else {}
+    if to_gguf == lora.has_gguf_names and lora.dialect != "kohya":
+        return lora
+    if to_gguf:
+        names = to_gguf_names(weights, architecture)
+    elif lora.dialect == "kohya":
+        names = found or {name: name for name in weights if not name.startswith("lora_")}
+    else:
+        usual = {name: gguf_names.from_gguf_name(name, architecture or "llama") for name in weights}
+        names = {name: own for name, own in found.items() if own != name}
+        names |= {name: own for name, own in usual.items() if own}
+    if lacking := [name.removesuffix(".weight") for name in weights if name not in names]:
+        advice = "Merge the adapter instead" if base else "Pass base= (--base), the model that it was trained on"
+        raise ArgumentError(
+            f"No name is known in {'GGUF' if to_gguf else 'Hugging Face'}'s scheme for {some(lacking, 3)}, and "
+            f"nothing is dropped. {advice}."
+        )
+    updates = {}
+    for (module, update), name in zip(lora.updates.items(), weights, strict=True):
+        moves = permute and to_gguf != lora.has_gguf_names
+        new = in_other_row_order(lora, module, names[name], base, architecture) if moves else update
+        updates[names[name].removesuffix(".weight")] = new
+    return replace(lora, updates=updates, fan_in_fan_out=architecture == "gpt2" and not to_gguf)

@@ -1,0 +1,77 @@
+"""From whatever a user passes, to an adapter in the one form."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from workbench.api import store
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.errors import FormatError
+from workbench.core.folders import Folder, read_json
+from workbench.core.sources import ByteSource
+from workbench.core.text import public_url, some
+from workbench.formats.base import File
+from workbench.formats.opening import locate, open_located
+from workbench.lora import diffusers, ggla, gguf, kohya, mlx, peft
+from workbench.lora.form import CONFIG, Lora
+
+_DIALECTS = (gguf, ggla, mlx, diffusers, peft, kohya)
+_WEIGHTS = (peft.WEIGHTS, mlx.WEIGHTS, "pytorch_lora_weights.safetensors", "adapter_model.bin", "adapters.npz")
+
+
+def dialect_of(checkpoint: Checkpoint) -> ModuleType | None:
+    """The module of the dialect that names a factor here, or None where this is no adapter."""
+    names = [name for name in checkpoint.listing.names.tolist() if "lora" in name]
+    for dialect in (diffusers,) * diffusers.has_own_metadata(checkpoint) or _DIALECTS:
+        parse = peft.parse if diffusers.has_own_metadata(checkpoint) else dialect.parse
+        if any(place[1] in ("a", "b") for place in map(parse, names) if place):
+            return dialect
+    return None
+
+
+def open_lora(source: Any, scale: float | None, options: Mapping[str, Any]) -> Lora:
+    checkpoint = _checkpoint(source, options)
+    # With no index to say so, a file that lost its last pairs would pass for a smaller adapter.
+    if errors := [finding for finding in checkpoint.findings if finding.severity == "error"]:
+        raise FormatError(f"{checkpoint.name} is damaged, so it is not used as an adapter. {errors[0].message}")
+    config, stated = _config(source, checkpoint)
+    if (dialect := dialect_of(checkpoint)) is None:
+        kind = config.get("peft_type") or config.get("fine_tune_type")
+        raise FormatError(
+            f"{checkpoint.name or 'The source'} is no LoRA adapter{f' but of type {kind!r:.40}' if kind else ''}: no "
+            f"name ends as lora_A.weight, lora_a or lora_down.weight do. It holds "
+            f"{some(checkpoint.listing.names, 3) or 'no tensors'}. wb.open() lists any checkpoint."
+        )
+    if dialect is diffusers and "peft_type" in config and any(map(peft.parse, checkpoint.listing.names)):
+        dialect = diffusers if diffusers.has_own_metadata(checkpoint) else peft
+    lora: Lora = dialect.read(checkpoint, config, scale is None)
+    return replace(lora, side_sources=(stated,) if stated else ()).with_scale(scale)
+
+
+def _checkpoint(source: Any, options: Mapping[str, Any]) -> Checkpoint:
+    if not isinstance(source, str | os.PathLike):
+        return store.open(source, storage_options=options).checkpoint
+    found = locate(source, options)
+    if len(found) == 1 and isinstance(found[0], File) and found[0].name == CONFIG and found[0].folder:
+        found = [found[0].folder]
+    if len(found) == 1 and isinstance(folder := found[0], Folder):  # it may hold the base model too
+        entries = folder.entries()
+        names = [name for name in _WEIGHTS if name in entries or (not entries and folder.find(name))]
+        if mlx.WEIGHTS in names[1:] and "lora_parameters" in (folder.read_json(CONFIG) or {}):
+            names = [mlx.WEIGHTS]
+        found = [File.inside(folder, names[0])] if names else found
+    return replace(open_located(found), name=public_url(os.fspath(source)))
+
+
+def _config(source: Any, checkpoint: Checkpoint) -> tuple[dict[str, Any], ByteSource | None]:
+    if len(live := getattr(source, "peft_config", ())) == 1:
+        return next(iter(live.values())).to_dict(), None  # type: ignore[attr-defined]
+    folder = checkpoint.folder
+    if folder is None or checkpoint.format in ("gguf", "ggla"):
+        return {}, None
+    if checkpoint.format == "npz" and folder.find(mlx.WEIGHTS):  # the config is that file's, from a later run
+        return {}, None
+    stated = folder.find(CONFIG)
+    return read_json(stated) if stated else {}, stated

@@ -1,0 +1,196 @@
+"""Saving an adapter in another dialect: the dialect lays it out, and the writers of every other save write it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from workbench.analysis.preview import Forecast, forecast
+from workbench.api import store
+from workbench.convert import atomic, streaming
+from workbench.convert.casting import cast_array
+from workbench.convert.save_target import Target
+from workbench.convert.saving import SavePlan
+from workbench.core import dtypes
+from workbench.core.arrays import LazyArray
+from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from workbench.core.errors import ArgumentError, NotFoundError, WorkbenchError, warn
+from workbench.core.folders import Folder, read_json
+from workbench.core.listing import Listing
+from workbench.core.scan import ExecutorLike
+from workbench.core.text import public_url
+from workbench.formats.base import File
+from workbench.formats.ggla import GglaWriter
+from workbench.formats.gguf_writer import GgufWriter
+from workbench.formats.opening import locate
+from workbench.formats.safetensors_writer import SafetensorsWriter
+from workbench.formats.writing import Layout, to_json
+from workbench.lora import ggla, gguf, mlx, naming, peft
+from workbench.lora.fitting import find_ends, fit
+from workbench.lora.form import CONFIG, CONV1D, Lora
+from workbench.lora.merging import unpacked
+
+FORMATS = {"peft": peft, "mlx": mlx, "gguf": gguf, "ggla": ggla}
+_WRITERS = {"gguf": GgufWriter, "ggla": GglaWriter}
+_DTYPES = {"ggla": (FLOAT32, FLOAT16), "peft": (FLOAT32, FLOAT16, BFLOAT16, FLOAT64)}
+_USUAL_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
+_HEAD = re.compile(r"(.*\.)?(lm_head|output)")
+
+
+class Request(NamedTuple):
+    """The arguments of `Adapter.save` that decide what is written."""
+
+    format: str | None
+    dtype: Any
+    base: Any
+    permute: bool
+    architecture: str | None
+
+
+def format_for(path: atomic.PathLike | None, format: str | None, lora: Lora) -> str:
+    """A folder keeps an MLX adapter's dialect, and is PEFT for any other."""
+    if format is not None and str(format).lower() not in FORMATS:
+        raise ArgumentError(f"For an adapter, format= takes one of {', '.join(FORMATS)}, not {format!r:.60}.")
+    suffix = "" if path is None else atomic.local_path(path).suffix.lower()
+    by_suffix = next((name for name, writer in _WRITERS.items() if suffix in writer.suffixes), None)
+    chosen = str(format).lower() if format else by_suffix or ("mlx" if lora.dialect == "mlx" else "peft")
+    if chosen not in _WRITERS and (by_suffix or suffix in (".safetensors", ".npz", ".npy", ".pt", ".json")):
+        raise ArgumentError(
+            f"A {chosen} adapter is a folder, since its scale is in {CONFIG} beside the weights. Give a folder's name "
+            f"instead of one that ends in {suffix}. The formats that are one file are .gguf and GGLA's .bin."
+        )
+    return chosen
+
+
+def open_base(base: Any) -> Checkpoint:
+    """A base model, or its config alone, which is enough for names and row order."""
+    if isinstance(base, Mapping) and not isinstance(base, store.Store) and isinstance(base.get("model_type"), str):
+        return Checkpoint(Listing.of({}), "config", config=base)
+    found = locate(base)[0] if isinstance(base, str | os.PathLike) else None
+    if isinstance(found, File) and found.name.endswith("config.json"):
+        config = read_json(found.source)
+    else:
+        try:
+            return unpacked(store.open(base).checkpoint)
+        except NotFoundError:
+            if not (isinstance(found, Folder) and (config := found.read_json("config.json") or {})):
+                raise
+    return Checkpoint(Listing.of({}), "config", config=config, name=public_url(os.fspath(base)))
+
+
+def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[SavePlan, Checkpoint]:
+    """Every file of the save, and the tensors as they will be written. No factor is read."""
+    format = format_for(path, request.format, lora)
+    lora.require_usable("saved")
+    base = None if request.base is None else open_base(request.base)
+    sources = [*lora.checkpoint.listing.sources(), *lora.side_sources]
+    if base and len(base.listing):
+        fit(lora, base).require()
+        sources += base.listing.sources()
+    export = FORMATS[format].export(_in_terms_of(format, lora, base, request))
+    arrays = {name: _as_written(name, array, format, request.dtype) for name, array in export.tensors.items()}
+    written = Checkpoint(Listing.of(arrays), format, export.metadata, name=lora.title, extra=export.metadata)
+    streaming.require_writable(written.listing)
+
+    target = Target(atomic.local_path(path), _WRITERS.get(format, SafetensorsWriter), format not in _WRITERS)
+    plan = SavePlan(target, sources, notes=list(export.notes))
+    plan.add_weights(written, "", export.file or target.path.name, None)
+    if export.config is not None:
+        plan.files[CONFIG] = Layout.of_bytes(f"{to_json(export.config, 2)}\n".encode())
+    return plan, written
+
+
+def _in_terms_of(format: str, lora: Lora, base: Checkpoint | None, request: Request) -> Lora:
+    """The adapter with the names and the row order that `format` has."""
+    to_gguf = format in _WRITERS
+    if format != "peft" and lora.dialect in ("kohya", "diffusers"):
+        raise ArgumentError(f"{lora.title} is for a diffusion model, which {format} adapters are not. Save it as peft.")
+    lora = replace(lora, architecture=request.architecture or lora.architecture)
+    architecture = naming.architecture_for(lora, base)
+    if architecture is None and any(map(CONV1D.fullmatch, lora.updates)) and lora.fan_in_fan_out:
+        architecture = "gpt2"
+    _refuse_other_tying(format, lora, base)
+    lora = naming.translated(lora, to_gguf, base, architecture, request.permute)
+    if format == "gguf" and architecture is None:
+        warn(
+            'A GGUF adapter must name its architecture, and "llama" is written. For any other, llama.cpp will refuse '
+            "the file: pass base= or architecture=."
+        )
+    if not to_gguf:
+        lora = _with_gpt2_paths(lora, format)
+    return replace(lora, architecture=architecture or "llama")
+
+
+def _with_gpt2_paths(lora: Lora, format: str) -> Lora:
+    """GPT-2 is the one common model whose blocks MLX and transformers keep under different names."""
+    old, new = ("transformer.", "model.") if format == "mlx" else ("model.", "transformer.")
+    from_mlx = lora.dialect == "mlx" and any(name.startswith("model.h.") for name in filter(CONV1D.fullmatch, lora.updates))
+    if not (lora.fan_in_fan_out if format == "mlx" else from_mlx):
+        return lora
+    updates = {re.sub(f"^{re.escape(old)}", new, name): update for name, update in lora.updates.items()}
+    return replace(lora, updates=updates, fan_in_fan_out=True)
+
+
+def _refuse_other_tying(format: str, lora: Lora, base: Checkpoint | None) -> None:
+    """Where the head is tied, libraries differ on whether it takes the embedding's update, and on having a name."""
+    table = [name for name, update in lora.updates.items() if update.kind == "embedding"]
+    head = [name for name in lora.updates if _HEAD.fullmatch(name)]
+    if format == lora.dialect or not (table or head):
+        return
+    if base is None:
+        warn(
+            f"{(table or head)[0]} is adapted. If the model's head is tied to its embedding, {format} gives that "
+            "another effect. Pass base= to have it checked."
+        )
+        return
+    ends = find_ends(base)
+    tied = ends.tied if ends else base.config.get("tie_word_embeddings")
+    keeps_effect = {"peft": not (table and lora.adapts_tied_head), "mlx": not head and lora.adapts_tied_head}
+    if tied and not keeps_effect.get(format):
+        raise ArgumentError(
+            f"{(table or head)[0]} is adapted, and the base's head is tied to its embedding. As {format}, the adapter "
+            "would have another effect. Merge it instead: adapter.merge(base).save(path)."
+        )
+
+
+def _as_written(name: str, array: LazyArray, format: str, dtype: Any) -> LazyArray:
+    """In `dtype`; or else in its own, or in float32 where the format lacks that."""
+    allowed = _DTYPES.get(format, _USUAL_DTYPES)
+    if dtype is not None and dtypes.get(dtype) not in allowed:
+        raise ArgumentError(f"A {format} adapter holds {', '.join(map(str, allowed))}, not {dtypes.get(dtype)}.")
+    if not array.dtype.is_floating:
+        return array
+    return cast_array(array, dtype or (array.dtype if array.dtype in allowed else FLOAT32), name=name)
+
+
+def preview(
+    lora: Lora, path: atomic.PathLike | None, request: Request, overwrite: bool, executor: ExecutorLike
+) -> Forecast:
+    """What would stop the save becomes a finding."""
+    format = format_for(path, request.format, lora)
+    subject = format if path is None else os.fspath(path)
+    place = Path.cwd() / "adapter" if path is None else atomic.local_path(path)
+    written, files, findings = lora.checkpoint, {}, []
+    try:
+        plan, written = plan_save(lora, place, request._replace(format=format))
+        files = {name: layout.size for name, layout in plan.files.items()}
+        findings += [Finding("note", subject, note) for note in plan.notes]
+        if path is not None:
+            plan.check(overwrite)
+    except WorkbenchError as error:
+        findings.append(Finding("error", subject, str(error)))
+    # A store's preview of the same tensors knows what their casts lose.
+    tensors = forecast(replace(written, extra=None, metadata={}), None, "safetensors", None, None, False, executor)
+    return replace(
+        tensors,
+        source=lora.title,
+        target=None if path is None else subject,
+        format=format,
+        files=files,
+        nbytes=sum(files.values()),
+        free_bytes=atomic.free_bytes(place),
+        findings=findings + [finding for finding in tensors.findings if files and finding.subject != "safetensors"],
+    )
