@@ -95,7 +95,11 @@ class Adapter:
         updates = {name: update for name, update in lora.updates.items() if name in kept}
         if not updates:
             raise ArgumentError("No adapted module matches. adapter.table lists them.")
-        whole = {name: array for name, array in lora.whole.items() if name in kept or name.partition(".base_layer.")[0] in kept}
+        whole = {
+            name: array
+            for name, array in lora.whole.items()
+            if name in kept or name.partition(".base_layer.")[0] in kept
+        }
         return Adapter(replace(lora, updates=updates, whole=whole))
 
     def plot(self, value: str = "norm", *, executor: ExecutorLike = None) -> "Figure":
@@ -105,7 +109,9 @@ class Adapter:
         if value not in _PLOTTED:
             raise ArgumentError(f"An adapter's plot shows one of {', '.join(_PLOTTED)}, not {value!r:.60}.")
         table = self._table if executor is None else self.stats(executor=executor)
-        title = f"{value.replace('_', ' ').capitalize()} of each update" + ", for a scale of 1" * (not self._lora.has_scale)
+        title = f"{value.replace('_', ' ').capitalize()} of each update" + ", for a scale of 1" * (
+            not self._lora.has_scale
+        )
         return by_layer(table.reset_index(drop=True).rename(columns={"group": "module"}), value, title=title)
 
     def merge(self, base: Any, *, scale: float | None = None, permute: bool = True) -> Store:

@@ -50,7 +50,9 @@ def read(checkpoint: Checkpoint, config: Mapping[str, Any], needs_scale: bool) -
             unstated |= not stated and "alpha" not in parts
             updates[module] = update
     note = "The file has no alpha, so its scale is 1, as diffusers applies it."
-    return Lora(checkpoint, "diffusers", updates, obstacles=form.strangers(others), notes=(note,) * (unstated and needs_scale))
+    return Lora(
+        checkpoint, "diffusers", updates, obstacles=form.strangers(others), notes=(note,) * (unstated and needs_scale)
+    )
 
 
 def _configs(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:

@@ -84,7 +84,10 @@ def adapter_html(lora: Lora) -> html.Html:
 
 def adapter_text(lora: Lora) -> str:
     table = outline(lora)
-    figures = (f"{label} {value}" if label in ("rank", "scale") else f"{value} {label}" for label, value in _totals(lora, table).items())
+    figures = (
+        f"{label} {value}" if label in ("rank", "scale") else f"{value} {label}"
+        for label, value in _totals(lora, table).items()
+    )
     lines = [f"{lora.checkpoint.name or 'Adapter'} ({_subtitle(lora)}): {', '.join(figures)}"]
     lines += [f"{tone}: {message}" for tone, message in _messages(lora)]
     return "\n".join([*(printable(line, 1200) for line in lines), html.text_table(_groups(table), _MOST_GROUPS)])

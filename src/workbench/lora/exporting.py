@@ -37,7 +37,11 @@ def tidy(alpha: float) -> float:
 def at_scale(update: Update, scale: float) -> Update:
     """The same ΔW under another scale. B is left alone where float32 could not tell the scales apart."""
     own = update.scale or 0
-    return update if math.isclose(own, scale, rel_tol=1e-7) else replace(update, b=scaled(update.b, own / scale), scale=scale)
+    return (
+        update
+        if math.isclose(own, scale, rel_tol=1e-7)
+        else replace(update, b=scaled(update.b, own / scale), scale=scale)
+    )
 
 
 def refuse(target: str, what: str, names: Sequence[str]) -> None:

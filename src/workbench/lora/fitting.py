@@ -151,14 +151,11 @@ def _lies_transposed(lora: Lora, update: Update, name: str, shape: Shape, base: 
     if CONV1D.fullmatch(module := name.removesuffix(".weight")):
         # Other models use these names for plain layers, but in all of them these two widen their input.
         for sibling in ("c_attn", "c_fc"):
-            if len(sizes := getattr(_get(base, f"{module.rpartition('.')[0]}.{sibling}.weight"), "shape", ())) == 2:
-                return bool(sizes[0] < sizes[1])
+            other = f"{module.rpartition('.')[0]}.{sibling}.weight"
+            if other in base.listing and len(sizes := base.listing[other].shape) == 2:
+                return sizes[0] < sizes[1]
     # The setting is for the whole adapter, and PEFT overrules it for a plain layer such as the head.
     return lora.fan_in_fan_out and shape == update.shape[::-1]
-
-
-def _get(base: Checkpoint, name: str) -> LazyArray | None:
-    return base.listing[name] if name in base.listing else None
 
 
 def _layer_count(names: list[str]) -> int:

@@ -31,7 +31,9 @@ def read(checkpoint: Checkpoint, config: Mapping[str, Any], needs_scale: bool) -
     for module, parts in modules.items():
         is_table = form.kind_by_name(module, parts["a"]) == "embedding"
         a, b = (parts[role] for role in ("ba" if is_table else "ab"))  # see `export`
-        updates[module] = form.checked(module, Update(layout.transpose(a), b, scale, "embedding" if is_table else "linear"))
+        updates[module] = form.checked(
+            module, Update(layout.transpose(a), b, scale, "embedding" if is_table else "linear")
+        )
     return Lora(
         checkpoint,
         "ggla",
@@ -45,7 +47,9 @@ def read(checkpoint: Checkpoint, config: Mapping[str, Any], needs_scale: bool) -
 def export(lora: Lora) -> Export:
     """`lora` has GGUF's names and row order."""
     refuse_extras("GGLA", lora, dora=True)
-    refuse("GGLA", "updates for stacked experts", [name for name, each in lora.updates.items() if each.kind == "experts"])
+    refuse(
+        "GGLA", "updates for stacked experts", [name for name, each in lora.updates.items() if each.kind == "experts"]
+    )
     rank, scale = commonest((each.rank, each.scale or 1) for each in lora.updates.values())
     alpha = min(max(round(scale * rank), 1), _LARGEST_ALPHA)
     tensors, notes = {}, []

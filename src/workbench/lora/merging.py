@@ -99,7 +99,9 @@ def _with_ends_settled(laid: Fit, arrays: dict[str, LazyArray], given: Checkpoin
             arrays[ends.head] = arrays[ends.table]
     if ends and ends.table in arrays and (tokens := arrays[ends.table].shape[0]) != listing[ends.table].shape[0]:
         if base.format == "gguf":
-            raise ArgumentError(f"{laid.lora.title} adds tokens, which a GGUF base cannot take. Use the original model.")
+            raise ArgumentError(
+                f"{laid.lora.title} adds tokens, which a GGUF base cannot take. Use the original model."
+            )
         settings["vocab_size"] = tokens
         own = laid.lora.checkpoint.folder
         has_tokenizer = own is not None and any(map(_TOKENIZER_FILE.match, own.entries()))

@@ -88,7 +88,9 @@ def export(lora: Lora) -> Export:
     updates = lora.updates
     refuse_extras("MLX", lora)
     uses_dora = any(each.magnitude for each in updates.values())
-    refuse("MLX", "plain LoRA beside DoRA", [name for name, each in updates.items() if uses_dora and not each.magnitude])
+    refuse(
+        "MLX", "plain LoRA beside DoRA", [name for name, each in updates.items() if uses_dora and not each.magnitude]
+    )
     by_column = [name for name, each in updates.items() if each.kind == "embedding" and not each.magnitude_axis]
     refuse("MLX", "PEFT's DoRA on an embedding", by_column if uses_dora else [])
 

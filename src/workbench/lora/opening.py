@@ -24,11 +24,17 @@ _WEIGHTS = (peft.WEIGHTS, mlx.WEIGHTS, "pytorch_lora_weights.safetensors", "adap
 def dialect_of(checkpoint: Checkpoint) -> ModuleType | None:
     """The module of the dialect that names a factor here, or None where this is no adapter."""
     names = [name for name in checkpoint.listing.names.tolist() if "lora" in name]
-    for dialect in (diffusers,) * diffusers.has_own_metadata(checkpoint) or _DIALECTS:
-        parse = peft.parse if diffusers.has_own_metadata(checkpoint) else dialect.parse
-        if any(place[1] in ("a", "b") for place in map(parse, names) if place):
-            return dialect
+    for dialect in _DIALECTS:
+        if any(place[1] in ("a", "b") for place in map(dialect.parse, names) if place):
+            return diffusers if diffusers.has_own_metadata(checkpoint) else dialect
     return None
+
+
+def is_adapter_alone(checkpoint: Checkpoint) -> bool:
+    """Whether this is an adapter, and not a model that has one inside."""
+    names = checkpoint.listing.names.tolist()
+    frozen = sum(name.endswith(".base_layer.weight") for name in names)  # PEFT saves the embedding's and the head's
+    return frozen <= 2 and 2 * sum("lora" in name for name in names) >= len(names) and bool(dialect_of(checkpoint))
 
 
 def open_lora(source: Any, scale: float | None, options: Mapping[str, Any]) -> Lora:

@@ -45,7 +45,9 @@ def read(checkpoint: Checkpoint, config: Mapping[str, Any], needs_scale: bool) -
         raise FormatError(f"{checkpoint.name} is a {config['peft_type']!r:.60} adapter, and only LORA is read.")
     config = config if "r" in config or "peft_type" in config else {}
     modules, others = form.gather(checkpoint, parse)
-    embeddings = {place[0] for name in checkpoint.listing.names if ".lora_embedding_" in name and (place := parse(name))}
+    embeddings = {
+        place[0] for name in checkpoint.listing.names if ".lora_embedding_" in name and (place := parse(name))
+    }
     updates = {}
     for module, parts in modules.items():
         kind = "embedding" if module in embeddings else form.kind_by_shape(parts["a"])
@@ -83,7 +85,9 @@ def _divisor(update: Update, config: Mapping[str, Any]) -> float:
 
 def _setting(module: str, config: Mapping[str, Any], patterns: str, default: str) -> Any:
     try:
-        matches = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module))
+        matches = (
+            value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module)
+        )
         return next(matches, config.get(default, 8))  # PEFT's default for both
     except (re.error, AttributeError) as error:
         raise FormatError(f"{patterns} in {CONFIG} should map regular expressions to numbers: {error}.") from None
@@ -109,10 +113,15 @@ def _whole(
     notes = []
     # An adapter's own file has no frozen weight but those of the embedding and the output head.
     frozen = {name.removesuffix(".base_layer.weight") for name in named if name.endswith(".base_layer.weight")}
-    if any(module in updates and not _OUTPUT_HEAD.fullmatch(module) and updates[module].kind != "embedding" for module in frozen):
+    if any(
+        module in updates and not _OUTPUT_HEAD.fullmatch(module) and updates[module].kind != "embedding"
+        for module in frozen
+    ):
         biases = config.get("bias") != "none"
         trained = {name for name in named if _SAVED_COPY.search(name) or (biases and name.endswith(".bias"))}
-        notes.append(f"The source is a whole model. {len(named) - len(trained):,} frozen tensors are not the adapter's.")
+        notes.append(
+            f"The source is a whole model. {len(named) - len(trained):,} frozen tensors are not the adapter's."
+        )
         named = {name: array for name, array in named.items() if name in trained}
     kept = {_SAVED_COPY.sub("", name): array for name, array in named.items() if ".original_module." not in name}
     return kept, tuple(notes)
@@ -124,7 +133,9 @@ def export(lora: Lora) -> Export:
     refuse("PEFT", "updates for stacked experts", [name for name, each in updates.items() if each.kind == "experts"])
     refuse("PEFT", "DoRA by token", [name for name, each in updates.items() if each.magnitude and each.magnitude_axis])
     uses_dora, has_bias = (any(getattr(each, part) for each in updates.values()) for part in ("magnitude", "bias"))
-    refuse("PEFT", "plain LoRA beside DoRA", [name for name, each in updates.items() if uses_dora and not each.magnitude])
+    refuse(
+        "PEFT", "plain LoRA beside DoRA", [name for name, each in updates.items() if uses_dora and not each.magnitude]
+    )
 
     tensors = {}
     for module, update in updates.items():

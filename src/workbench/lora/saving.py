@@ -127,7 +127,9 @@ def _in_terms_of(format: str, lora: Lora, base: Checkpoint | None, request: Requ
 def _with_gpt2_paths(lora: Lora, format: str) -> Lora:
     """GPT-2 is the one common model whose blocks MLX and transformers keep under different names."""
     old, new = ("transformer.", "model.") if format == "mlx" else ("model.", "transformer.")
-    from_mlx = lora.dialect == "mlx" and any(name.startswith("model.h.") for name in filter(CONV1D.fullmatch, lora.updates))
+    from_mlx = lora.dialect == "mlx" and any(
+        name.startswith("model.h.") for name in filter(CONV1D.fullmatch, lora.updates)
+    )
     if not (lora.fan_in_fan_out if format == "mlx" else from_mlx):
         return lora
     updates = {re.sub(f"^{re.escape(old)}", new, name): update for name, update in lora.updates.items()}
