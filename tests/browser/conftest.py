@@ -1,4 +1,4 @@
-"""One real JupyterLab on loopback for the session, driven in Chromium.
+"""One real JupyterLab on loopback for all the tests in this folder, driven in Chromium.
 
     def test_it(notebook):
         output = notebook.run("wb.example().explore()")   # a Playwright locator of the cell's output
@@ -33,8 +33,9 @@ _SETTINGS = {
 }
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def chromium():
+    """It ends with this package: `asyncio.run` in a later test would fail beside Playwright's running loop."""
     api = needs.package("playwright.sync_api")
     with api.sync_playwright() as playwright:
         own = playwright.chromium.executable_path
@@ -45,7 +46,7 @@ def chromium():
         browser.close()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def jupyterlab(chromium, tmp_path_factory):
     """`workbench lab`, running: its `url`, `token` and `root_dir`, as Jupyter records them."""
     home = tmp_path_factory.mktemp("jupyter")
@@ -172,7 +173,7 @@ class Notebook:
                 (locator or self.page).screenshot(path=Path(folder) / f"{name}-{theme}.png")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def _open_notebook(chromium, jupyterlab):
     empty = {"cells": [], "metadata": {"kernelspec": {"name": "python3", "display_name": "Python 3"}}}
     (Path(jupyterlab["root_dir"]) / _NOTEBOOK).write_text(json.dumps(empty | {"nbformat": 4, "nbformat_minor": 5}))
