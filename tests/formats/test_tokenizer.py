@@ -117,7 +117,7 @@ def test_sentencepiece_as_a_file_an_object_or_metadata(tmp_path, spm_bytes):
     assert find_tokenizer(Checkpoint(Listing.of({}), "sbs", {"tokenizer": b"unavailable"})) is None
 
 
-@pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig")])
+@pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig"), (" \n", "utf-8")])
 def test_vocab_txt(tmp_path, newline, encoding):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "\u2028", "paris", "##ian"]
     (tmp_path / "vocab.txt").write_bytes("".join(word + newline for word in words).encode(encoding))

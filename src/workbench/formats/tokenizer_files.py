@@ -157,7 +157,7 @@ def _from_lines(data: bytes, file: File, settings: Mapping[str, Any]) -> Tokeniz
         raise FormatError(f"{name} is a tiktoken file, which leaves out the special tokens. Give a tokenizer.json.")
     if file.name.endswith((".json", ".model", ".spm")) or "\0" in text[:4096]:
         raise FormatError(f"{name} is not a tokenizer: it starts with {text[:40]!r}. Download it again.")
-    tokenizer = from_pieces(_lines(text.rstrip("\r\n")), name)
+    tokenizer = from_pieces([line.rstrip(" \t") or line for line in _lines(text.rstrip(" \t\r\n"))], name)
     if tokenizer.spelling != "wordpiece":
         return tokenizer
     return replace(tokenizer, make_encoder=partial(token_encoders.wordpiece, settings.get("do_lower_case")))
