@@ -45,6 +45,15 @@ def test_a_fault_in_the_decode_group_alone(board, tmp_path):
     assert comparison.first_bad == "layer 2" and "in decode only" in comparison.verdict
 
 
+def test_faults_in_most_or_all_layers_are_not_taken_for_noise():
+    def verdict(layers):
+        damaged = wb.example().replace(f"model.layers.[{layers}].mlp.down_proj.weight", lambda old: 1.1 * old)
+        return wb.axera.compare(wb.example(), damaged, [5, 6, 7]).verdict
+
+    assert verdict("1-5").startswith("The first bad stage is layer 1")
+    assert "the typical layer is off by" in verdict("0-5")
+
+
 def test_nan_on_either_side_and_the_display():
     stores = wb.example(), wb.example("tiny-llama-nan")
     for a, b in (stores, stores[::-1]):

@@ -15,15 +15,17 @@ from workbench.axera.language_model import LanguageModel
 from workbench.axera.prompts import Prompt
 from workbench.axera.worker.graphs import Array
 from workbench.core.errors import ArgumentError
-from workbench.core.text import plural
+from workbench.core.text import some
 from workbench.views import html
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 EMBEDDINGS, PER_LAYER, POST = "embeddings", "per-layer inputs", "post"
-# Quantisation gives every layer some error, so a stage is judged against the median layer, within these bounds.
-_TIMES_THE_MEDIAN, _LEAST_TOLERANCE, _MOST_TOLERANCE = 5, 0.02, 0.5
+# Quantisation gives every layer some error, so a stage is judged against the better layers, within these bounds.
+# The median would not do: a wrong window spoils five layers in six.
+_GOOD_QUANTILE, _TIMES_A_GOOD_LAYER = 0.1, 5
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.5
 _PIECE = 32  # tokens at a time, for a model that has no chunk of its own
 
 
@@ -41,7 +43,8 @@ def compare(
     Each is a language model, or a store to run on the CPU. Every layer of `b` is also run on the input that `a`'s
     had, so that its own error is told apart from what it inherits. `new_tokens` of `a`'s answer follow the prompt,
     to try the decode groups too. A stage is bad where its own relative error is above `tolerance`: by default five
-    times the median layer's, but from 2% to 50%. `system` and `template` are as in `generate`.
+    times that of the best tenth of the layers, but from 2% to 50%.
+    `system` and `template` are as in `generate`.
 
     >>> wb.axera.compare(wb.example(), wb.example("tiny-llama-nan"), "the cat").first_bad
     'layer 3'
@@ -76,10 +79,10 @@ def compare(
     table = _table(rows)
     own = table[["prefill", "decode"]].max(axis=1)
     if tolerance is None:
-        median = np.quantile(own[table["layer"].notna()], 0.5, method="lower")
-        tolerance = float(np.clip(_TIMES_THE_MEDIAN * median, _LEAST_TOLERANCE, _MOST_TOLERANCE))
-    names = f"{a.name} ({a.place})", f"{b.name} ({b.place})"
-    return Comparison(table.assign(bad=own > tolerance), tolerance, *names, len(tokens), len(answer), agreeing)
+        good = np.quantile(own[table["layer"].notna()], _GOOD_QUANTILE, method="lower")
+        tolerance = float(np.clip(_TIMES_A_GOOD_LAYER * good, _LEAST_TOLERANCE, _MOST_TOLERANCE))
+    baseline, other = (f"{model.name.rpartition('/')[2] or model.name} ({model.place})" for model in (a, b))
+    return Comparison(table.assign(bad=own > tolerance), tolerance, baseline, other, len(tokens), len(answer), agreeing)
 
 
 def _answer(model: LanguageModel, tokens: list[int], count: int) -> list[int]:
@@ -150,7 +153,16 @@ class Comparison:
         return next(iter(self.table.index[self.table["bad"]]), None)
 
     @property
+    def _typical(self) -> float:
+        return float(self.table.dropna(subset="layer")[["prefill", "decode"]].max(axis=1).median())
+
+    @property
     def verdict(self) -> str:
+        if self.first_bad is None and self._typical > _LEAST_TOLERANCE:
+            return (
+                f"No stage stands out, but the typical layer is off by {self._typical:.1%}. 4-bit weights can do that. "
+                "With 8 bits or more, look for a cause that all layers share: another checkpoint, or another config."
+            )
         if (stage := self.first_bad) is None:
             worst = self.table[["prefill", "decode"]].max().max()
             return f"No stage stands out: the largest own error is {worst:.2%}, and the tolerance {self.tolerance:.2%}."
@@ -158,11 +170,8 @@ class Comparison:
         worst, bad = own.max(), own[own > self.tolerance]
         what = "gives NaN or Inf" if np.isinf(worst) else f"is off by {worst:.1%} (tolerance {self.tolerance:.1%})"
         when = f", in {bad.idxmax()!s} only" if len(bad) < len(own) and stage.startswith("layer") else ""
-        others = int(self.table["bad"].sum()) - 1
-        return (
-            f"The first bad stage is {stage}: it {what}{when}."
-            + f" So {'is' if others == 1 else 'are'} {plural(others, 'later stage')}." * bool(others)
-        )
+        later = some(self.table.index[self.table["bad"]][1:], 3)
+        return f"The first bad stage is {stage}: it {what}{when}." + (f" Also bad: {later}." if later else "")
 
     def plot(self) -> "Figure":
         """Each stage's own error as bars, and the accumulated error as a line."""
@@ -181,10 +190,11 @@ class Comparison:
         facts["same next token"] = f"{self.agreeing} of {self.new_tokens + 1}"
         percent = dict.fromkeys(("prefill", "decode", "accumulated"), _percent)
         rows = html.table(self.table.drop(columns="layer"), most=130, formats=percent)
+        tone = "error" if self.first_bad else "warning" if self._typical > _LEAST_TOLERANCE else "ok"
         return html.page(
-            self.other,
-            f"against {self.baseline}",
-            html.banner("error" if self.first_bad else "ok", self.verdict),
+            "Layer by layer",
+            f"{self.other} against {self.baseline}",
+            html.banner(tone, self.verdict),
             html.facts(facts),
             picture,
             html.section("Every stage", rows, is_open=False),

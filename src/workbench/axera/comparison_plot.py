@@ -31,9 +31,8 @@ def plot_errors(table: pd.DataFrame, tolerance: float, first_bad: str | None) ->
         label = f" first bad: {first_bad} "
         axes.text(place + (0.5 if side == "left" else -0.5), top * 0.8, label, color=_BAD, ha=side, va="top")
 
-    axes.set(
-        yscale="log", ylim=(_SMALLEST, top), xlim=(-0.7, len(table) - 0.3), ylabel="relative error", xlabel="layer"
-    )
+    axes.set(yscale="log", ylim=(_SMALLEST, top), xlim=(-0.7, len(table) - 0.3), ylabel="relative error")
+    axes.set_xlabel("layer", labelpad=-18)  # into the room that the slanted names leave
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
     axes.yaxis.set_minor_locator(NullLocator())
     every = -(-len(table) // _MOST_TICKS)
