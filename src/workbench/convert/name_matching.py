@@ -282,11 +282,16 @@ class _Search:
                         self.result.doubts[name].append(to)
 
 
-def _edit_between(ours: Sequence[str], theirs: Sequence[str]) -> _Edit:
-    """The one run of segments that differs, once a common end and then a common start are set aside."""
+def common_ends(ours: Sequence[str], theirs: Sequence[str]) -> tuple[int, int]:
+    """How many segments two names share at the start and at the end. The end takes all that it can."""
     shortest = min(len(ours), len(theirs))
     end = next((n for n in range(shortest) if ours[-1 - n] != theirs[-1 - n]), shortest)
-    start = next((n for n in range(shortest - end) if ours[n] != theirs[n]), shortest - end)
+    return next((n for n in range(shortest - end) if ours[n] != theirs[n]), shortest - end), end
+
+
+def _edit_between(ours: Sequence[str], theirs: Sequence[str]) -> _Edit:
+    """The one run of segments that differs."""
+    start, end = common_ends(ours, theirs)
     word = next((n for n in reversed(range(start)) if not ours[n].isdecimal()), 0)
     after = tuple("*" if part.isdecimal() else part for part in ours[word:start])
     return _Edit(after, tuple(ours[start : len(ours) - end]), tuple(theirs[start : len(theirs) - end]))

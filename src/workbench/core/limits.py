@@ -14,6 +14,9 @@ BROADCAST_VALUES = 1 << 32  # that a view may show, when its storage holds fewer
 RANK = 32
 LORA_RANK = 4096  # the largest in use is about 1,024
 NESTING = 100
+CONFIG_REPEATS = 4096  # layers or experts in a config that is built into a model
+ERROR_CHARACTERS = 64 << 20  # in a pasted error; 100,000 size mismatches take 20 million
+ERROR_NAMES = 1_000_000  # once the ranges in a load report are unfolded
 VALUES = 1 << 56  # in one tensor; its size in bits then fits in an int64
 
 

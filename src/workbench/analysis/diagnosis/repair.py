@@ -1,0 +1,147 @@
+"""From the edits that the rules recorded to the few calls that a repair makes and shows."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from workbench.analysis.diagnosis import patterns
+from workbench.analysis.diagnosis.case import Case, Cause, Edit
+from workbench.core.errors import ArgumentError
+
+CHOICES = ("pad", "crop", "interpolate", "drop_head")
+LAYOUTS = ("concatenated", "interleaved")
+Layout = str | Mapping[str, str] | None
+_LINE = 100
+
+
+class Code(str):
+    """An argument that is shown as this source text, with `value` passed in its place."""
+
+    value: Any
+
+
+class Call(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    options: Mapping[str, Any]
+
+    def run(self, store: Any) -> Any:
+        return getattr(store, self.method)(
+            *(arg.value if isinstance(arg, Code) else arg for arg in self.args), **self.options
+        )
+
+    def source(self) -> str:
+        parts = [*map(_literal, self.args), *(f"{key}={_literal(value)}" for key, value in self.options.items())]
+        line = f"    .{self.method}({', '.join(parts)})"
+        if len(line) <= _LINE:
+            return line
+        if isinstance(self.args[0], dict):
+            entries = "".join(f"        {_literal(old)}: {_literal(new)},\n" for old, new in self.args[0].items())
+            return f"    .{self.method}({{\n{entries}    }})"
+        return f"    .{self.method}(\n" + "".join(f"        {_wrapped(part)},\n" for part in parts) + "    )"
+
+
+def _wrapped(argument: str) -> str:
+    return argument.replace('", "', '",\n         "') if len(argument) > _LINE - 8 else argument
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Code):
+        return str(value)
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False) if value.isprintable() and '"' not in value else repr(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
+    return "[" + ", ".join(map(_literal, value)) + "]" if isinstance(value, list) else repr(value)
+
+
+class Plan(NamedTuple):
+    calls: list[Call]
+    left: list[Cause]  # those that remain, harmless ones aside
+
+    def source(self) -> str:
+        """Python that makes `fixed` from `store`."""
+        lines = [call.source() for call in self.calls]
+        if len(lines) < 2 and "\n" not in "".join(lines):
+            return "fixed = store" + "".join(lines).strip()
+        return "\n".join(["fixed = (", "    store", *lines, ")"])
+
+
+def plan(case: Case, allow: Collection[str] | str = (), layout: Layout = None, heads: int | None = None) -> Plan:
+    allowed = {allow} if isinstance(allow, str) else set(allow)
+    if wrong := allowed - set(CHOICES):
+        raise ArgumentError(f"allow= takes {', '.join(CHOICES)}, not {wrong.pop()!r}.")
+    layouts = _stated_layouts(case, layout)
+    names, held = dict.fromkeys(case.stored), set[str]()
+    calls: list[Call] = []
+    mended: dict[Cause, bool] = {}
+    for cause, recorded in case.edits:
+        edit = _decided(recorded, layouts, heads) if not recorded.needs or recorded.needs in allowed else None
+        items = [item for item in recorded.items if edit and all(n in names and n not in held for n in item[0])]
+        mended[cause] = mended.get(cause, True) and len(items) == len(recorded.items)
+        if not edit:
+            held.update(name for taken, _ in recorded.items for name in taken)
+        elif items:
+            calls += _calls(edit._replace(items=items), names)
+            for name in (name for taken, _ in items for name in taken if edit.method != "tie"):
+                del names[name]
+            names.update(dict.fromkeys(name for _, given in items for name in given))
+    left = [cause for cause in case.causes.values() if cause.verdict != "harmless" and not mended.get(cause)]
+    return Plan(calls, left)
+
+
+def _stated_layouts(case: Case, layout: Layout) -> Mapping[str, str]:
+    fusions = [edit.fusion for _, edit in case.edits if edit.fusion]
+    if isinstance(layout, str):
+        families = {fusion.family for fusion in fusions if not fusion.layout} or {fusion.family for fusion in fusions}
+        if layout == "interleaved" and len(families) > 1:
+            raise ArgumentError(
+                "Both q/k/v and gate/up are fused, and are seldom both interleaved. Say which is which: "
+                'layout={"qkv": "interleaved", "gate_up": "concatenated"}.'
+            )
+        layout = dict.fromkeys(families or ["qkv"], layout)
+    stated = layout or {}
+    if not (isinstance(stated, Mapping) and set(stated) <= {"qkv", "gate_up"} and set(stated.values()) <= set(LAYOUTS)):
+        raise ArgumentError(
+            'layout= is "concatenated" or "interleaved", or a mapping to those from "qkv" and "gate_up".'
+        )
+    return stated
+
+
+def _decided(edit: Edit, layouts: Mapping[str, str], heads: int | None) -> Edit | None:
+    """The edit with its fused layout filled in, or None where nothing says what that is."""
+    if not edit.fusion:
+        return edit
+    family, settled, groups = edit.fusion
+    layout = layouts.get(family, settled)
+    if layout != "interleaved":
+        return edit if layout else None
+    groups = (heads if family == "qkv" else None) or groups
+    if not groups:
+        raise ArgumentError("No config says how many key/value heads take turns in the fused tensor. Pass heads=.")
+    return edit._replace(options={**edit.options, "groups": groups})
+
+
+def _calls(edit: Edit, names: Collection[str]) -> Iterator[Call]:
+    method, items, args, options = edit[:4]
+    if method == "dequantize":
+        yield Call(method, args, options)
+    elif method == "tie":
+        yield Call(method, ({given[0]: taken[0] for taken, given in items},), options)
+    elif method == "rename":
+        moves = {taken[0]: given[0] for taken, given in items}
+        if all(moves.get(name, name) == name.replace("/", ".") for name in names):
+            yield Call(method, ("/", "."), options)
+        elif all(moves.get(name, name) == name.replace(".", "/") for name in names):
+            yield Call(method, (r"\.", "/"), options)
+        else:
+            yield Call(method, (patterns.for_renaming(moves, names),), options)
+    elif method == "concat":
+        for taken, given in patterns.for_group(items, names, 0 if options.get("stack") else None):
+            yield Call(method, (taken[0] if len(taken) == 1 else taken, given[0]), options)
+    elif method == "split":
+        for taken, given in patterns.for_group(items, names, None if args else 1):
+            yield Call(method, (taken[0], given if args else given[0], *args), options)
+    else:
+        chosen = patterns.for_selection([taken[0] for taken, _ in items], names)
+        yield Call(method, (chosen[0] if len(chosen) == 1 else chosen, *args), options)

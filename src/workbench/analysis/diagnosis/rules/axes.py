@@ -1,0 +1,184 @@
+"""The right values with their axes arranged otherwise."""
+
+from collections.abc import Iterable, Mapping
+from itertools import permutations
+
+from workbench.analysis.diagnosis.case import Case
+from workbench.analysis.diagnosis.roles import BLOCK, TABLE, module_of
+from workbench.core.text import plural, shape_text
+from workbench.core.tiles import Shape
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def size_one_axes(case: Case) -> None:
+    groups: dict[Shape, list[str]] = {}
+    for name, (ours, theirs) in case.mismatched().items():
+        if 1 in ours or 1 in theirs:
+            if _squeezed(ours) == _squeezed(theirs):
+                groups.setdefault(theirs, []).append(name)
+            elif len(ours) > len(theirs) == 2 and _squeezed(ours) == theirs[::-1]:  # and transposed
+                groups.setdefault(theirs[::-1], []).append(name)
+    for shape, names in groups.items():
+        evidence = "The shapes differ only in axes of size 1, so the values and their order are the same."
+        case.edit(case.report("size-1 axes", "convert", names, evidence, "Reshape them."), "reshape", names, shape)
+        case.set_shapes(dict.fromkeys(names, shape))
+
+
+def changed_convention(case: Case, name: str, target: str) -> bool:
+    """Whether one side calls this a `kernel`, which Flax and Keras store as (in, out), and the other a `weight`."""
+    stored = case.stored_name(name) or name
+    return {stored[-6:], target[-6:]} == {"kernel", "weight"}
+
+
+def _witnesses(case: Case) -> tuple[dict[str, bool], list[str]]:
+    """Whether each oblong matrix is transposed, and the square matrices, about which their shapes say nothing."""
+    paired, oblong, square = case.paired(), {}, []
+    for name, (ours, theirs) in paired.items():
+        if len(ours) != 2 or 1 in ours:
+            continue
+        if name in case.turned and ours[::-1] == theirs:
+            oblong[name] = True
+        elif ours == theirs and ours[0] == ours[1]:
+            square.append(name)
+        elif ours == theirs:
+            oblong[name] = False
+        elif ours[::-1] == theirs and len(set(paired.get(name[:-6] + "bias", [()]))) == 1:  # else two sizes changed
+            oblong[name] = True
+    return oblong, square
+
+
+def _layers_only(case: Case, oblong: Mapping[str, bool]) -> dict[str, bool]:
+    """Tables are stored alike everywhere, so they say nothing about the convention."""
+    return {
+        name: oblong[name] for kind, names in case.by_kind(oblong).items() if not TABLE.search(kind) for name in names
+    }
+
+
+def stores_transposed(case: Case) -> bool:
+    """Whether every oblong matrix in the blocks is transposed."""
+    votes = _layers_only(case, _witnesses(case)[0])
+    return _unanimous(case, {name: votes[name] for name in case.like(votes, BLOCK)} or votes)
+
+
+def _unanimous(case: Case, votes: Mapping[str, bool]) -> bool:
+    return all(votes.values()) and len(votes) > 1 and (len(case.by_kind(votes)) > 1 or not case.like(votes, BLOCK))
+
+
+def transposed_matrices(case: Case) -> None:
+    if not (case.turned or case.mismatched() or any(cause.name == "other spelling" for cause in case.causes.values())):
+        return
+    oblong, square = _witnesses(case)
+    turned = [name for name, is_turned in oblong.items() if is_turned]
+    square = [name for kind, names in case.by_kind(square).items() if not TABLE.search(kind) for name in names]
+    silent, doubtful = _judge_squares(case, _layers_only(case, oblong), square)
+    if turned or silent:
+        evidence = "One side stores a layer's matrix as (out, in), as torch's Linear does, and the other as (in, out)"
+        evidence += ", as Flax and GPT-2's Conv1D do."
+        if turned:
+            example = next((name for name in turned if case.have[name] != case.want[name]), turned[0])
+            shapes = [shape_text(side[example] or ()) for side in (case.have, case.want)]
+            evidence = f"{shapes[0]} is {shapes[1]} reversed. {evidence}"
+        advice = "Transpose them."
+        if silent:
+            evidence += f" The same then holds for {plural(len(silent), 'square matrix', 'square matrices')}"
+            evidence += ", of which no loader complains."
+            advice = "Transpose them, the square ones included."
+        elif case.partial:
+            advice = (
+                "Transpose them, and every square matrix beside them, which raises no error and is not listed here."
+            )
+        names = [*turned, *silent]
+        case.edit(case.report("transposed", "convert", names, evidence, advice), "transpose", names)
+        case.set_shapes({name: case.want[name] or () for name in names})
+    if doubtful:
+        case.report(
+            "perhaps transposed",
+            "unknown",
+            doubtful,
+            "Other matrices are transposed, but not all, so the shapes do not say whether these square ones are.",
+            "If the same kind of layer saved them, transpose them too, with store.transpose.",
+            "They may be right as they are. The model's loss on a sample, with each choice, settles it.",
+        )
+
+
+def _judge_squares(case: Case, votes: Mapping[str, bool], square: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The square matrices that are transposed, and those that may be."""
+    in_blocks = set(case.like(votes, BLOCK))
+    regions = {
+        True: {name: votes[name] for name in in_blocks},
+        False: {n: v for n, v in votes.items() if n not in in_blocks},
+    }
+    agreed = {region: _unanimous(case, members) for region, members in regions.items()}
+    agreed[False] |= agreed[True] and bool(regions[False]) and all(regions[False].values())
+    mostly = {
+        region: 2 * sum((members or votes).values()) > len(members or votes) for region, members in regions.items()
+    }
+    siblings: dict[str, list[bool]] = {}
+    for name, vote in votes.items():
+        siblings.setdefault(module_of(module_of(name)), []).append(vote)
+    silent, doubtful = [], []
+    for name in square:
+        region = bool(BLOCK.search(case.kind(name)))
+        beside = siblings.get(module_of(module_of(name)), []) if region else []
+        if beside and not any(beside):
+            continue
+        if agreed[region] or (beside and all(beside)) or changed_convention(case, name, name):
+            silent.append(name)
+        elif mostly[region]:
+            doubtful.append(name)
+    return silent, doubtful
+
+
+def _conventions(rank: int) -> dict[Shape, str]:
+    space = tuple(range(rank - 2))
+    return {
+        (
+            rank - 1,
+            rank - 2,
+            *space,
+        ): "The checkpoint's kernels are (…, in, out), as in Flax; the model's (out, in, …).",
+        (0, rank - 1, *(a + 1 for a in space)): "The checkpoint has the channels last, as MLX does; the model second.",
+        (
+            *(a + 2 for a in space),
+            1,
+            0,
+        ): "The model's kernels are (…, in, out), as in Flax; the checkpoint's (out, in, …).",
+        (0, *(a + 2 for a in space), 1): "The model has the channels last, as MLX does; the checkpoint second.",
+    } | ({(0, 2, 1): "The last two axes are swapped."} if rank == 3 else {})
+
+
+def _ordered(shape: Shape, order: Shape) -> Shape:
+    return tuple(shape[axis] for axis in order)
+
+
+def transposed_kernels(case: Case) -> None:
+    """One order of the axes must fit every such tensor of a rank, and be the only one that does."""
+    by_rank: dict[int, dict[str, tuple[Shape, Shape]]] = {}
+    for name, (ours, theirs) in case.mismatched().items():
+        if 2 < len(ours) < 7 and sorted(ours) == sorted(theirs):
+            by_rank.setdefault(len(ours), {})[name] = ours, theirs
+    for rank, pairs in by_rank.items():
+        known, distinct = _conventions(rank), set(pairs.values())
+        fitting = [order for order in permutations(range(rank)) if all(_ordered(a, order) == b for a, b in distinct)]
+        orders = [order for order in fitting if order in known] or fitting
+        ours, theirs = (shape_text(shape) for shape in next(iter(pairs.values())))
+        if len(orders) != 1:
+            evidence = f"{ours} and {theirs} have the same sizes, but the shapes do not single out one order of axes."
+            case.close("axes in another order", "unknown", pairs, evidence, "Give the order to store.transpose.")
+            continue
+        order = orders[0]
+        fitting_already = {n: a for n, (a, b) in case.paired().items() if a == b and len(a) == rank and 1 not in a[:2]}
+        layers = [name for name in fitting_already if not TABLE.search(case.kind(name))]
+        silent = [name for name in layers if _ordered(fitting_already[name], order) == fitting_already[name]]
+        names = [*pairs, *(silent if len(silent) == len(layers) else ())]
+        evidence = f"{ours} is {theirs} with its axes in the order {order}. {known.get(order, '')}".strip()
+        case.edit(case.report("transposed", "convert", names, evidence, "Transpose them."), "transpose", names, order)
+        case.set_shapes({name: shapes[1] for name, shapes in pairs.items()})
+        if silent and len(silent) < len(layers):
+            evidence = "Other tensors with as many axes are transposed, and these would have the same shape either way."
+            case.report(
+                "perhaps transposed", "unknown", silent, evidence, "Check how the code that saved them lays them out."
+            )

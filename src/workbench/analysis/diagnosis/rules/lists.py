@@ -1,0 +1,122 @@
+"""Numbered lists of layers or experts: another length, or other numbers."""
+
+import re
+from collections.abc import Iterable
+
+from workbench.analysis.diagnosis.case import Case, Change, Verdict
+from workbench.analysis.diagnosis.patterns import INDEX
+from workbench.analysis.diagnosis.roles import BLOCK, EXPERTS_KEYS, LAYERS_KEYS, LM_HEAD, NORM
+from workbench.core.text import plural, some
+
+Members = dict[int, list[str]]
+_ROUTED = re.compile(r"experts[./]|(?<![^./])(gate|router|ffn_gate_inp)[./]|_exps\.")
+
+
+def _lists(names: Iterable[str]) -> dict[str, Members]:
+    """The names under each number of each list, by the text before the number."""
+    lists: dict[str, Members] = {}
+    for name in names:
+        for match in INDEX.finditer(name):
+            lists.setdefault(name[: match.start()], {}).setdefault(int(match[0]), []).append(name)
+    return lists
+
+
+def renumbered(case: Case) -> None:
+    if case.partial or not case.extra() or not case.missing() or len(case.have) > 2 * len(case.want):
+        return
+    theirs = _lists(case.want)
+    for start in sorted(theirs, key=len):
+        ours = (
+            _lists(name for name in case.have if name.startswith(start)).get(start, {})
+            if _moved(case, start, theirs)
+            else {}
+        )
+        if len(ours) != len(theirs[start]) or ours.keys() == theirs[start].keys():
+            continue
+        numbers = dict(zip(sorted(ours), sorted(theirs[start]), strict=True))
+        moves = {
+            name: f"{start}{new}{name[len(f'{start}{old}') :]}" for old, new in numbers.items() for name in ours[old]
+        }
+        wanted = {name: case.want[name] for names in theirs[start].values() for name in names}
+        if {new: case.have[old] for old, new in moves.items()} == wanted:
+            evidence = (
+                f"In {start + '*'!r} the checkpoint has {some(numbers)} and the model {some(numbers.values())}, "
+                "with the same tensors in the same order. Modules without weights take up numbers too."
+            )
+            cause = case.report("renumbered", "convert", (), evidence, "Renumber them.")
+            case.rename(cause, {old: new for old, new in moves.items() if old != new})
+
+
+def _moved(case: Case, start: str, theirs: dict[str, Members]) -> bool:
+    return len(theirs) < 500 and any(name not in case.have for names in theirs[start].values() for name in names)
+
+
+def other_length(case: Case) -> None:
+    if not case.extra() and not case.missing():
+        return
+    ours, theirs = _lists(case.have), _lists(case.want)
+    for start in sorted(ours.keys() | theirs.keys(), key=lambda start: (len(start), start)):
+        have, want = ours.get(start, {}), theirs.get(start, {})
+        more, fewer = have.keys() - want.keys(), want.keys() - have.keys()
+        names = [name for number in sorted(more or fewer) for name in (have if more else want)[number]]
+        names = [name for name in names if name not in case.closed]
+        if not names or (more and fewer) or not ((have and want) or case.partial):
+            continue
+        noun = "expert" if "expert" in start.rstrip("./").rpartition(".")[2] else "layer"
+        numbers, kept = sorted(more or fewer), want if more else have
+        named = noun == "expert" or BLOCK.search(start + "*")
+        alike = not kept or not case.by_kind(names).keys().isdisjoint(case.by_kind(kept[max(kept)]))
+        if not (named or (alike and not case.partial)) or (case.partial and (not numbers[0] or len(names) < 2)):
+            continue
+        shorter = numbers[0] if case.partial else len(kept)
+        if numbers == list(range(shorter, shorter + len(numbers))):
+            counts = (shorter + len(numbers), shorter) if more else (shorter, shorter + len(numbers))
+            _report_length(case, start, noun, names, *counts)
+        elif fewer and named and not case.partial:
+            evidence = f"The checkpoint has no {noun} {some(numbers)} in {case.kind(start + '0')!r}, and has others."
+            advice = "A shard, or another pipeline or expert-parallel rank, holds them. Open all the files together."
+            case.close(f"missing {noun}s", "data_missing", names, evidence, advice)
+
+
+def _report_length(case: Case, start: str, noun: str, names: list[str], ours: int, theirs: int) -> None:
+    keys = EXPERTS_KEYS if noun == "expert" else LAYERS_KEYS
+    evidence = (
+        f"The checkpoint has {plural(ours, noun)} in {case.kind(start + '0')!r}; the model was built with {theirs:,}."
+    )
+    advice, also = f"Set {case.key_for(theirs, keys)} to {ours}.", ""
+    verdict: Verdict = "fix_config"
+    if ours < theirs and (saved := case.saved_setting(*keys)) != ours:
+        # The last shard holds the last layers together with the final norm.
+        tail = [name for name in case.missing(NORM) if "*" not in case.kind(name) and not LM_HEAD.search(name)]
+        if tail or saved == theirs:
+            why = f"It also lacks {some(tail, 2)}." if tail else f"Its own config says {theirs:,} too."
+            verdict, evidence, names = "data_missing", f"{evidence} {why}", names + tail
+            advice = "The rest is in another shard or rank, or was not saved. Open all the files together."
+        else:
+            also = (
+                f"The last {noun}s may be in a shard that was left out. The config saved with the weights settles it."
+            )
+    case.close(f"number of {noun}s", verdict, names, evidence, advice, also)
+
+
+def expert_count(case: Case) -> None:
+    """The axis that counts the experts, in stacked weights and in the router."""
+    groups: dict[tuple[int, int], list[Change]] = {}
+    for change in case.changes(_ROUTED):
+        stacked = "exp" in change.kind
+        if change.axis == 0 and (not stacked or (len(change.shape) == 3 or change.kind.endswith("_bias"))):
+            groups.setdefault(change.sizes, []).append(change)
+    earlier = next((cause for cause in case.causes.values() if cause.name == "number of experts"), None)
+    for (ours, theirs), changes in groups.items():
+        if earlier and f"has {plural(ours, 'expert')} " in earlier.evidence:
+            case.report(earlier.name, earlier.verdict, case.settle(changes), earlier.evidence, earlier.advice)
+        elif any(len(change.shape) == 3 for change in changes):
+            routed = any(len(change.shape) == 2 for change in changes)
+            evidence = f"The checkpoint stacks {plural(ours, 'expert')}; the model was built with {theirs:,}."
+            if routed or case.partial or ours > theirs:
+                advice = f"Set {case.key_for(theirs, EXPERTS_KEYS)} to {ours}."
+                case.report("number of experts", "fix_config", case.settle(changes), evidence, advice)
+            else:
+                advice = "The other experts are in another shard or expert-parallel rank. Gather them."
+                evidence += " The router's size agrees with the model."
+                case.report("missing experts", "data_missing", case.settle(changes), evidence, advice)

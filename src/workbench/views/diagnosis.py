@@ -1,0 +1,157 @@
+"""A diagnosis as static HTML and as text."""
+
+import textwrap
+from collections.abc import Sequence
+
+import pandas as pd
+
+from workbench.analysis.diagnosis.case import Case, Cause
+from workbench.analysis.diagnosis.repair import Plan
+from workbench.core.text import plural, printable, shape_text, some
+from workbench.core.tiles import Shape
+from workbench.views import html
+from workbench.views.html import Html, tag
+
+_MOST_CAUSES, _MOST_KINDS, _MOST_CODE_LINES, _LONGEST_NAME, _TEXT_WIDTH = 10, 5, 40, 90, 110
+_VERDICTS = {
+    "data_missing": ("error", "data is missing"),
+    "unknown": ("warning", "unknown"),
+    "fix_config": ("warning", "fix the model or config"),
+    "convert": ("note", "convert the file"),
+    "harmless": ("ok", "harmless"),
+}
+_TONE = "var(--wb-tone, var(--wb-accent))"
+_MARK = "font-weight:700;border-radius:3px;padding:0 2px;background:rgba(217,145,20,.28)"
+
+
+def headline(case: Case, causes: Sequence[Cause]) -> str:
+    serious = [cause for cause in causes if cause.verdict != "harmless"]
+    if serious:
+        count = len({row for cause in serious for row in cause.rows})
+        return f"{plural(count, 'tensor does', 'tensors do')} not fit, for {plural(len(serious), 'reason')}."
+    if causes:
+        return f"It fits, with {plural(len(causes), 'harmless difference')}."
+    return f"It fits: {plural(len(case.want), 'tensor')}, each with the right name and shape."
+
+
+def subject(case: Case) -> str:
+    return (
+        f"of an error from {case.expected.name}" if case.partial else f"{case.found.name} against {case.expected.name}"
+    )
+
+
+def _kinds(case: Case, cause: Cause) -> pd.DataFrame:
+    """A cause's tensors with the layers folded: both names and both shapes. Differing shapes come first."""
+    groups: dict[tuple[object, ...], list[tuple[str, str]]] = {}
+    for row in cause.rows:
+        ours, theirs = row.name or "", row.now if row.now is not None and row.now in case.want else ""
+        if ours or theirs:
+            key = case.kind(ours), row.found, case.want.get(theirs), case.kind(theirs)
+            groups.setdefault(key, []).append((ours, theirs))
+    rows = []
+    for (ours_kind, found, wanted, theirs_kind), names in groups.items():
+        ours, theirs = names[0] if len(names) == 1 else (str(ours_kind), str(theirs_kind))
+        rows.append((ours, found, wanted, "the same" if theirs == ours else theirs, len(names)))
+    rows.sort(key=lambda row: row[1] == row[2])
+    frame = pd.DataFrame(
+        rows, columns=["in the checkpoint", "found", "expected", "in the model", "tensors"], dtype=object
+    )
+    if set(frame["in the model"]) == {"the same"}:
+        frame = frame.drop(columns="in the model").rename(columns={"in the checkpoint": "name"})
+    return frame.astype({"tensors": int})
+
+
+def marked_shape(shape: Shape | None, other: Shape | None) -> Html:
+    """A shape with each axis marked on which the other shape differs."""
+    if shape is None:
+        return Html("")
+
+    def differs(axis: int) -> bool:
+        if other is None:
+            return False
+        return shape[axis] != other[axis] if len(shape) == len(other) else shape[axis] not in other
+
+    sizes = [tag("span", size, style=_MARK) if differs(axis) else str(size) for axis, size in enumerate(shape)]
+    return tag(
+        "span", Html(f"({', '.join(sizes)}{',' * (len(shape) == 1)})"), cls="wb-mono", style="white-space:nowrap"
+    )
+
+
+def _shape_table(case: Case, cause: Cause) -> Html:
+    frame = _kinds(case, cause)
+    found, wanted = frame["found"].tolist()[:_MOST_KINDS], frame["expected"].tolist()[:_MOST_KINDS]
+    shown = frame.assign(found=range(len(frame)), expected=range(len(frame))).astype(
+        {"found": object, "expected": object}
+    )
+
+    def name(text: str) -> Html:
+        return tag("span", html.safe(text, _LONGEST_NAME), cls="wb-quiet" if text == "the same" else "wb-mono")
+
+    formats = dict.fromkeys(("name", "in the checkpoint", "in the model"), name)
+    shapes = {
+        "found": lambda at: marked_shape(found[at], wanted[at]),
+        "expected": lambda at: marked_shape(wanted[at], found[at]),
+    }
+    return html.table(shown, _MOST_KINDS, {**formats, **shapes})
+
+
+def _title(cause: Cause) -> str:
+    return cause.name if cause.name.startswith("q ") else cause.name[0].upper() + cause.name[1:]
+
+
+def card(cause: Cause, *more: Html) -> Html:
+    tone, verdict = _VERDICTS[cause.verdict]
+    badge = tag("span", verdict, style=f"border:1px solid {_TONE};border-radius:9px;padding:0 8px;margin:0 8px")
+    count = tag("span", plural(len(cause.rows), "tensor"), cls="wb-quiet")
+    lines = [
+        tag("div", tag("b", _title(cause), style="font-size:14px"), badge, count, style="margin:3px 0 5px"),
+        tag("div", cause.evidence),
+        tag("div", tag("b", "Or: "), cause.also) if cause.also else None,
+        tag("div", tag("b", "What to do: "), cause.advice),
+    ]
+    return tag("div", *lines, *more, cls=f"wb-banner wb-{tone}", style=f"border-left-color:{_TONE};margin:8px 0")
+
+
+def _code(plan: Plan) -> str:
+    lines = [printable(line, 200) for line in plan.source().split("\n")]
+    if len(lines) > _MOST_CODE_LINES:
+        lines[_MOST_CODE_LINES:] = [f"# … {len(lines) - _MOST_CODE_LINES:,} more lines; .code() gives them all"]
+    return "\n".join(lines)
+
+
+def _left(plan: Plan) -> str:
+    return f"Not repaired by default: {some(dict.fromkeys(cause.name for cause in plan.left))}." if plan.left else ""
+
+
+def page(case: Case, causes: Sequence[Cause], plan: Plan | None) -> Html:
+    body: list[Html | None] = [tag("div", headline(case, causes))]
+    body += [card(cause, _shape_table(case, cause)) for cause in causes[:_MOST_CAUSES]]
+    if len(causes) > _MOST_CAUSES:
+        body.append(tag("div", f"… and {len(causes) - _MOST_CAUSES:,} more in .causes", cls="wb-quiet"))
+    if plan and plan.calls:
+        left = tag("div", _left(plan), cls="wb-quiet") if plan.left else None
+        is_needed = any(cause.verdict != "harmless" for cause in causes)
+        body.append(html.section("What .repair() does", html.code(_code(plan)), left, is_open=is_needed))
+    if case.partial:
+        note = "An error lists only what does not fit. wb.diagnose(checkpoint, model) sees more, and can repair."
+        body.append(tag("div", note, cls="wb-quiet"))
+    return html.page("Diagnosis", subject(case), *body)
+
+
+def text(case: Case, causes: Sequence[Cause], plan: Plan | None) -> str:
+    lines = [printable(f"Diagnosis {subject(case)}", 300), headline(case, causes)]
+    for cause in causes[:_MOST_CAUSES]:
+        lines += ["", f"{cause.verdict}: {cause.name} ({plural(len(cause.rows), 'tensor')})"]
+        for sentence in filter(
+            None, (cause.evidence, cause.also and f"Or: {cause.also}", f"What to do: {cause.advice}")
+        ):
+            lines += textwrap.wrap(printable(sentence, 1200), _TEXT_WIDTH, initial_indent="  ", subsequent_indent="  ")
+        frame = _kinds(case, cause)
+        for column in ("found", "expected"):
+            frame[column] = ["" if shape is None else shape_text(shape) for shape in frame[column]]
+        lines.append(textwrap.indent(html.text_table(frame, _MOST_KINDS), "    "))
+    if len(causes) > _MOST_CAUSES:
+        lines += ["", f"… and {len(causes) - _MOST_CAUSES:,} more in .causes"]
+    if plan and plan.calls and any(cause.verdict != "harmless" for cause in causes):
+        lines += ["", "To repair:", textwrap.indent(_code(plan), "  "), *filter(None, [_left(plan)])]
+    return "\n".join(lines)

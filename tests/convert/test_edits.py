@@ -1,0 +1,82 @@
+import pickle
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.models.diagnosing import assert_same
+from tests.models.shapes import arrays, llama
+from workbench.convert import gguf_names
+
+VALUES = arrays(llama())
+STORE = wb.open(VALUES)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        ({"model.layers.*.mlp.*": "model.layers.*.ffn.*"},),
+        (r"\.mlp\.", ".ffn."),
+        (re.compile(r"(\d)\.mlp"), r"\1.ffn"),
+        (lambda name: name.replace(".mlp.", ".ffn.") if "mlp" in name else None,),
+    ],
+)
+def test_rename_keeps_values_and_order(rule):
+    result = STORE.rename(*rule).to_numpy()
+    assert list(result) == [name.replace(".mlp.", ".ffn.") for name in VALUES]
+    assert all(map(np.array_equal, result.values(), VALUES.values()))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda: STORE.rename(r"\.\d\.", ".0."), "would share the name"),
+        (lambda: STORE.rename({"lm_haed.weight": "x"}), "Did you mean 'lm_head.weight'"),
+        (lambda: STORE.rename({"*.q_proj.weight": "q"}), r"needs 1 \*"),
+        (lambda: STORE.rename("*.mlp", "x"), "give a mapping"),
+        (lambda: STORE.drop(["lm_head.weight", "*.nothing.*"]), "No tensor"),
+        (lambda: STORE.replace("lm_haed.weight", np.ones(2)), "Did you mean"),
+        (lambda: STORE.replace("lm_head.weight", np.transpose).to_numpy(), "pass an array"),
+        (lambda: STORE.reshape("lm_head.weight", (7, -1)), "'lm_head.weight'.*do not fill"),
+        (lambda: STORE.split("lm_head.weight", ["a", "b", "c"]), "Give sizes"),
+        (lambda: STORE.split("lm_head.weight", ["a", "model.norm.weight"]), "Two tensors"),
+        (lambda: STORE.drop("*.1.mlp.up*").concat(["*.gate_proj.weight", "*.up_proj.weight"], "*.w"), "its part"),
+        (lambda: wb.open({"e.0": np.ones(1), "e.2": np.ones(1)}).concat("e.*", "e", stack=True), "part 1"),
+        (lambda: STORE.interpolate("lm_head.weight", 50), "square"),
+    ],
+)
+def test_slips_are_errors(edit, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        edit()
+
+
+@given(st.lists(st.integers(1, 3), min_size=2, max_size=3), st.integers(1, 4), st.integers(0, 1))
+def test_split_agrees_with_numpy_and_concat_undoes_it(shares, groups, axis):
+    whole = np.arange(sum(shares) * groups * 3).reshape(-1, 3)
+    cuts = np.split(whole.reshape(groups, -1, 3), np.cumsum(shares)[:-1], 1)
+    names = [f"*.p{number}" for number in range(len(shares))]
+    turn = np.transpose if axis else np.asarray
+    sizes = [share * groups for share in shares]
+    parts = wb.open({"x.w": turn(whole)}).split("*.w", names, sizes, axis=axis, groups=groups)
+    assert_same(parts, {f"x.p{number}": turn(cut.reshape(-1, 3)) for number, cut in enumerate(cuts)})
+    assert_same(parts.concat(names, "*.w", axis=axis, groups=groups), {"x.w": turn(whole)})
+
+
+def test_edits_are_lazy_picklable_and_keep_ties():
+    table = np.zeros((3, 2))
+    edited = wb.open({"a": table}).tie({"b": "a"}).transpose("*").resize("*", 4)
+    table += 1
+    loaded = edited.to_numpy()
+    assert loaded["a"] is loaded["b"]
+    assert pickle.loads(pickle.dumps(edited["b"].lazy)).values().tolist() == [[1] * 3] * 2 + [[0] * 3] * 2
+
+
+def test_gguf_names_go_there_and_back():
+    for name in VALUES:
+        assert gguf_names.from_gguf_name(gguf_names.to_gguf_name(name, "llama"), "llama") == name
+    rows = gguf_names.to_gguf_rows(wb.open({"q": np.arange(8)})["q"].lazy, 1)
+    assert rows.values().tolist() == [0, 4, 1, 5, 2, 6, 3, 7]
+    assert gguf_names.from_gguf_rows(rows, 1).values().tolist() == list(range(8))
