@@ -84,7 +84,7 @@ def by_layer(
     """Any column as a grid of modules by layers. `table` needs the columns `module` and `across`.
 
     Tensors outside the layers get a last column. `combine` is "mean", "max", "min" or "sum", for tensors that share
-    a cell. Colours are logarithmic where values span more than a factor of 30, and centre on zero where signs differ.
+    a cell. Colours are logarithmic where values span more than a factor of 8, and centre on zero where signs differ.
     """
     _require_rows(table)
     combine = combine or _COMBINE.get(value, "mean")
@@ -121,7 +121,7 @@ def by_layer(
     axes.set_title(label(title or f"{value} by {across} and module", 80), loc="left", fontsize=11)
     bar = figure.colorbar(mesh, ax=axes, aspect=max(len(grid) * 1.6, 5), pad=0.02)
     if isinstance(norm, colors.LogNorm):
-        bar.locator = ticker.LogLocator(subs=(1, 3) if norm.vmax < 1e4 * norm.vmin else (1,))  # type: ignore[operator]
+        bar.locator = ticker.LogLocator(subs=(1, 2, 5) if norm.vmax < 300 * norm.vmin else (1,))  # type: ignore[operator]
     bar.formatter = ticker.FuncFormatter(lambda tick, _: number(tick))
     bar.minorticks_off()
     bar.ax.tick_params(labelsize=8.5)
@@ -137,7 +137,7 @@ def _colour_scale(values: Array) -> tuple[colors.Normalize, colors.Colormap]:
         return colors.Normalize(-reach, reach), colormaps[DIVERGING]
     least = values[values > 0].min(initial=high) or 1
     ramp = colormaps[SEQUENTIAL].with_extremes(under="#e8eaed")
-    if high > 30 * least:
+    if high > 8 * least:
         return _LogNorm(least, high), ramp
     return colors.Normalize(least * (0.999 if high > 1.01 * least else 0.5), high or 1), ramp
 

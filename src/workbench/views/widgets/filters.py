@@ -1,8 +1,7 @@
 """Filtering and sorting a table's rows, quickly enough to follow typing at 100,000 of them."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ import pandas as pd
 
 from workbench.core import selection
 from workbench.core.dtypes import Array
-from workbench.core.listing import objects
 from workbench.core.names import NameParts
 
 
@@ -25,19 +23,17 @@ class Filter(NamedTuple):
 
 def text_filter(key: str, texts: "pd.Index[Any] | pd.Series[Any]", hint: str = "") -> Filter:
     """Every word typed must occur, in any case. `*` in a word stands for anything."""
-
-    @cache
-    def lowered() -> Array:
-        return objects(map(str.lower, map(str, texts.to_numpy(object))), len(texts))
+    lowered = list(map(str.lower, map(str, texts.to_numpy(object).tolist())))
 
     def mask(typed: str) -> Array:
-        rows = np.arange(len(texts))
+        rows, left = np.arange(len(lowered)), lowered
         for word in typed.lower().split():
             ends = np.zeros(len(rows), np.intp)  # of the word's previous piece, in each row that is left
             for piece in filter(None, word.split("*")):
-                places = map(str.find, lowered()[rows].tolist(), repeat(piece), ends.tolist())
-                starts = np.fromiter(places, np.intp, len(rows))
-                rows, ends = rows[starts >= 0], starts[starts >= 0] + len(piece)
+                starts = np.fromiter(map(str.find, left, repeat(piece), ends.tolist()), np.intp, len(rows))
+                found = starts >= 0
+                rows, ends = rows[found], starts[found] + len(piece)
+                left = left if found.all() else list(compress(left, found.tolist()))
         passed = np.zeros(len(texts), bool)
         passed[rows] = True
         return passed
