@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.axera import standin
-from tests.axera.axmodel_writer import layer_groups, post_groups
+from tests.axera.axmodel_writer import layer_groups, post_groups, write_hollow_folder
 from workbench.axera.generation import Generation
 from workbench.axera.prompts import Prompter
 from workbench.axera.worker.graphs import Port
@@ -167,6 +167,11 @@ def test_a_folder_that_does_not_fit_together_is_refused(board, tmp_path):
     standin.write_program(folder / "llama_post.axmodel", "post", post_groups(128, 500))
     with pytest.raises(wb.WorkbenchError, match="llama_post.axmodel has .*500.*512"):
         board.load(folder)
+
+
+def test_a_gemma_needs_its_windows(board, tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="no layer_types.*config="):
+        board.load(write_hollow_folder(tmp_path, per_layer=4))
 
 
 def test_chat_keeps_the_conversation_and_stops(model, monkeypatch):

@@ -187,6 +187,13 @@ class Device:
             "owners": settings.cache_owners(layout.config, layers),
             "eps": float(layout.config.get("rms_norm_eps") or 1e-6),
         }
+        if str(layout.template).startswith(("gemma3", "gemma4")) and not (
+            layout.config.get("layer_types") or any(request["windows"])
+        ):
+            raise ArgumentError(
+                f"{layout.folder.name} holds a Gemma, but its config has no layer_types, so its sliding windows are "
+                "unknown and long prompts would go wrong. Pass the Hugging Face model's config.json as config=."
+            )
         prompter = Prompter.find(layout.tokenizer_folder(), layout.config, tokenizer, layout.places)
         paths = self._placed([*models, *(table.source for table in tables.values())])
         request["models"] = [paths[source.name] for source in models]

@@ -24,6 +24,7 @@ from workbench.axera.worker import wire
 from workbench.axera.worker.graphs import Event, Refusal
 from workbench.core.text import printable
 
+_THREAD = "workbench-axera"
 _TICK_SECONDS = 0.25
 _PING_SECONDS = 2.0
 _LEAST_PATIENCE = 10.0
@@ -153,7 +154,8 @@ class Link:
                 f"The device at {self.target.name} is closed. Connect again with wb.axera.connect()."
             )
             self._outbox.put(wire.encode({"op": "quit"}))
-        self._stop(_EXIT_SECONDS)
+        if threading.current_thread().name != _THREAD:  # garbage can be collected in the thread that must say "quit"
+            self._stop(_EXIT_SECONDS)
 
     def tell(self, op: str, **arguments: Any) -> None:
         """A request whose answer nobody waits for."""
@@ -215,6 +217,6 @@ def last(events: Iterator[Event]) -> Event:
 
 
 def _started(work: Any, stream: IO[bytes] | None) -> threading.Thread:
-    thread = threading.Thread(target=work, args=(stream,), name="workbench-axera", daemon=True)
+    thread = threading.Thread(target=work, args=(stream,), name=_THREAD, daemon=True)
     thread.start()
     return thread
