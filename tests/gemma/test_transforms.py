@@ -178,5 +178,8 @@ def test_a_peft_adapter_is_merged_and_converted(tmp_path):
             wb.gemma.plan(unmerged)
     merged = tuned.merge_and_unload()
     store = check(wb.gemma.plan(save_model(merged, tmp_path / "merged")), tmp_path, both_layouts(merged)[1])
+    lazy = wb.gemma.plan(wb.lora.open(tmp_path / "adapter").merge(base)).save(tmp_path / "lazy.sbs")
+    assert wb.diff(store, lazy).table["max_abs"].max() < 1e-6
+    assert (wb.gemma.config(lazy), lazy.metadata["tokenizer"]) == (wb.gemma.config(store), tokenizer_bytes())
     before = wb.gemma.plan(base).save(tmp_path / "base.sbs")
     assert not np.array_equal(before["linear_w_0"].numpy(), store["linear_w_0"].numpy())
