@@ -6,15 +6,25 @@ from workbench.axera.device import Device, connect
 from workbench.axera.errors import ContextError, DeviceError
 from workbench.axera.generation import Generation
 from workbench.axera.language_model import LanguageModel
+from workbench.axera.model import CompiledModel
+from workbench.axera.prepare import Prepared, prepare
+from workbench.axera.prepare_compiler import CompileError
+from workbench.axera.runtime import Runtime, open
 
 __all__ = [
     "Comparison",
+    "CompileError",
+    "CompiledModel",
     "ContextError",
     "Device",
     "DeviceError",
     "Generation",
     "LanguageModel",
+    "Prepared",
+    "Runtime",
     "compare",
     "connect",
+    "open",
+    "prepare",
     "reference",
 ]

@@ -1,0 +1,213 @@
+"""`wb.axera.prepare`: from a Hugging Face model to a runtime folder, and the command that compiles it."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from workbench.api.store import Store
+from workbench.api.store import open as open_store
+from workbench.axera import runtime_check, settings
+from workbench.axera.prepare_compiler import Command, CompileError, Options
+from workbench.axera.prepare_files import CONFIG, VENDOR_TOKENIZER, Contents
+from workbench.axera.runtime import Runtime, files_section
+from workbench.convert.atomic import check_targets, local_path
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.errors import ArgumentError, ExistsError, FormatError, WorkbenchError
+from workbench.core.folders import LocalFolder
+from workbench.core.listing import Listing
+from workbench.core.scan import ExecutorLike
+from workbench.core.sources import FileSource
+from workbench.core.stored import StoredArray
+from workbench.core.text import printable, some
+from workbench.formats.model_folder import open_folder
+from workbench.views import html
+
+SOURCE_COPY = "huggingface"
+
+
+def prepare(
+    store: Any,
+    folder: str | os.PathLike[str],
+    *,
+    chip: str = "AX650",
+    context: int = 2047,
+    chunk: int = 128,
+    prefill: int | None = None,
+    weights: str = "s8",
+    builder: str | None = None,
+    parallel: int = 1,
+    tokenizer_type: str | None = None,
+    config: Mapping[str, Any] | None = None,
+    run: bool | None = None,
+    pulsar2: str | os.PathLike[str] = "pulsar2",
+    overwrite: bool = False,
+    executor: ExecutorLike = None,
+) -> "Prepared":
+    """Write a runtime folder's embeddings, side files and config, and compile its layers if Pulsar2 is installed.
+
+    `context` is the rows of the KV cache. Prompts of up to `prefill` tokens (1,152 by default) are read `chunk` at a
+    time. `builder` is "llm_build2", or the older "llm_build", which is Gemma 4's default as in AXERA's recipe.
+    `run=False` only gives the command, and `run=True` insists on running it. Pulsar2 reads a local Hugging Face
+    folder, so a store that is anything else, or has been edited, is first saved into the subfolder `huggingface`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     prepared = wb.axera.prepare(wb.example(), folder, context=1023, run=False)
+    ...     prepared.embeddings().shape, prepared.config["template_filename_axmodel"]
+    ((512, 128), 'llama_p128_l%d_together.axmodel')
+    >>> prepared.command.partition("--prefill_len")[2]
+    ' 896 --prefill_step_size 128 --max_context 1024 --chip AX650 --parallel 1'
+    """
+    target, checkpoint = local_path(folder), open_store(store).checkpoint
+    if config is not None:
+        checkpoint = replace(checkpoint, config=settings.flat_config(config))
+    model = settings.flat_config(checkpoint.config)
+    _require_model(checkpoint, model)
+    builder = builder or ("llm_build" if settings.family(model) == "gemma4" else "llm_build2")
+    options = Options.checked(chip, context, chunk, prefill, weights, builder, parallel)
+    name = _model_name(checkpoint.name) or model["model_type"]
+    contents = Contents(checkpoint, name, options.chunk, tokenizer_type)
+
+    source = _folder_as_it_is(checkpoint)
+    command = Command.of(os.path.expanduser(pulsar2), source or target / SOURCE_COPY, target, options)
+    if run:
+        command.require_installed()
+    sources = checkpoint.listing.sources()
+    _refuse_a_models_folder(target, checkpoint)
+    check_targets([target / file for file in dict.fromkeys(contents.names + contents.stale)], sources, overwrite)
+    if source is None:
+        copy = Store(checkpoint).save(f"{target / SOURCE_COPY}{os.sep}", overwrite=overwrite, executor=executor)
+        if any(origin.remote for origin in sources):  # or the tables would be downloaded twice
+            contents = Contents(copy.checkpoint, name, options.chunk, tokenizer_type)
+    contents.write(target, sources, overwrite, executor)
+
+    prepared = Prepared(target, command, _notes(contents, target, is_copied=source is None))
+    return prepared.compile() if run or (run is None and command.is_installed) else prepared
+
+
+class Prepared(Runtime):
+    """A runtime folder that `prepare` wrote. `.notes` say what it could not make."""
+
+    def __init__(self, folder: Path, command: Command, notes: list[str]) -> None:
+        super().__init__(LocalFolder(folder))
+        self._command, self.notes = command, notes
+
+    @property
+    def command(self) -> str:
+        """The Pulsar2 command that compiles the layers into this folder, quoted for a POSIX shell."""
+        return self._command.text()
+
+    def compile(self) -> Self:
+        """Run `command`, printing its output as it comes, and check what it wrote."""
+        before = self._stamps()
+        self._command.run()
+        survey, after = self._survey(), self._stamps()
+        problems = [finding.message for finding in runtime_check.check(survey) if finding.severity == "error"]
+        if old := [model.name for model in survey.models if before.get(model.name, 0) == after.get(model.name)]:
+            problems.append(f"It did not write {some(old, 3)}, which an earlier run left.")
+        # A kind of layer that our own loop cannot run is no fault of the compiler's.
+        if old or (problems and not (survey.post and len(survey.layers) == survey.count)):
+            raise CompileError(f"Pulsar2 reported no error, but the folder is not complete. {problems[0]}")
+        return self
+
+    def _stamps(self) -> dict[str, int]:
+        return {path.name: path.stat().st_mtime_ns for path in Path(self._root.name).glob("*.axmodel")}
+
+    def __repr__(self) -> str:
+        lines = [super().__repr__(), *map(printable, [self.command, *self.notes])]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        survey = self._survey()
+        notes = [html.banner("note", note) for note in self.notes]
+        command = html.code(self._command.text(" \\\n    "))
+        if survey.layers:
+            return super()._repr_html_() + html.page(
+                "Pulsar2", "", html.section("Command", command, is_open=False), *notes
+            )
+        step = "Run this where Pulsar2 is installed, or call .compile() there:"
+        body = html.tag("div", step), command, files_section(survey), *notes
+        return html.page(self._title(), "AXERA runtime folder, not compiled yet", *body)
+
+
+def _require_model(checkpoint: Checkpoint, model: Mapping[str, Any]) -> None:
+    where = checkpoint.name or "The store"
+    if checkpoint.format in ("gguf", "sbs"):
+        raise ArgumentError(f"{where} is {checkpoint.format}, but Pulsar2 takes Hugging Face models. Use the original.")
+    if not re.fullmatch(r"\w[\w.-]*", str(model.get("model_type") or "")):
+        raise ArgumentError(
+            f"{where} has no config with a model_type, which Pulsar2 needs. Open the model's folder, or pass config=."
+        )
+    if errors := [finding for finding in checkpoint.findings if finding.severity == "error"]:
+        raise FormatError(f"{where} is damaged, so it is not prepared. {errors[0].subject}: {errors[0].message}")
+
+
+def _model_name(source: str) -> str:
+    """The repository's or folder's name, and none of the path that leads to it."""
+    if cached := re.search(r"models--[^/\\]*--([^/\\]+)[/\\]snapshots", source):
+        return cached[1]
+    parts = [
+        part for part in re.split(r"[/\\]", source) if part and not part.endswith((".safetensors", ".bin", ".json"))
+    ]
+    return parts[-1].partition("@")[0].strip(".") if parts else ""
+
+
+def _places(listing: Listing) -> dict[str, object] | None:
+    """Where each tensor's bytes lie; None unless all lie in local files as they are."""
+    places: dict[str, object] = {}
+    for row, name in enumerate(listing.names.tolist()):
+        array = listing.array(row)
+        if type(array) is not StoredArray or not isinstance(origin := array.source.origin, FileSource):
+            return None
+        inside = None if array.source is origin else array.source.name
+        places[name] = origin.path, inside, array.offset, array.shape, array.strides, array.dtype
+    return places
+
+
+def _folder_as_it_is(checkpoint: Checkpoint) -> Path | None:
+    """The store's own folder, if the compiler would find there exactly the store's tensors and config."""
+    folder = checkpoint.folder
+    if not isinstance(folder, LocalFolder) or checkpoint.format not in ("safetensors", "pytorch"):
+        return None
+    with suppress(WorkbenchError):
+        there, places = open_folder(folder), _places(checkpoint.listing)
+        same_config = settings.flat_config(there.config) == settings.flat_config(checkpoint.config)
+        if same_config and places and places == _places(there.listing):
+            return folder.path
+    return None
+
+
+def _refuse_a_models_folder(target: Path, checkpoint: Checkpoint) -> None:
+    """Both configs are called config.json, and the runtime's must never take the place of a model's."""
+    own = checkpoint.folder
+    is_source = isinstance(own, LocalFolder) and target.is_dir() and own.path.is_dir() and target.samefile(own.path)
+    present: Mapping[str, Any] = {}
+    with suppress(FormatError):
+        present = LocalFolder(target).read_json(CONFIG) or {}
+    if is_source or ({"model_type", "architectures"} & set(present) and "axmodel_num" not in present):
+        raise ExistsError(
+            f"{target} holds a Hugging Face model, whose {CONFIG} is never replaced by the runtime's, even with "
+            f"overwrite=True. Name another folder, such as {target / 'axera'}."
+        )
+
+
+def _notes(contents: Contents, target: Path, is_copied: bool) -> list[str]:
+    notes = [
+        f"{VENDOR_TOKENIZER}, AXERA's own export of the tokenizer, cannot be made here. Only AXERA's axllm needs it: "
+        "make it with convert_tokenizer.py from AXERA's tokenizer.axera."
+    ]
+    if not contents.config["tokenizer_type"]:
+        notes.append("axllm also needs the config's tokenizer_type, which is not known here. Pass tokenizer_type=.")
+    if "tokenizer.json" not in contents.copies:
+        notes.append("The model has no tokenizer.json beside it, so device.load will need tokenizer=.")
+    if is_copied:
+        notes.append(
+            f"Pulsar2 reads a local folder, so the store was saved to {SOURCE_COPY}/. Delete it once compiled."
+        )
+    if any(target.glob("*.axmodel")):
+        notes.append("The folder already held compiled models. They match the new files only once compiled again.")
+    return notes

@@ -1,0 +1,153 @@
+"""What a runtime folder holds besides the compiled models: tables, configs and the tokenizer."""
+
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.analysis.embedding_table import find_token_table
+from workbench.axera import settings
+from workbench.axera.layout import EMBEDDINGS_BIN, EMBEDDINGS_NPY, POST_SUFFIX, SIDE_FILES
+from workbench.convert import loading, packed
+from workbench.convert.atomic import atomic_files
+from workbench.convert.casting import cast_array
+from workbench.convert.streaming import Placement, create_file, write_arrays
+from workbench.core.arrays import LazyArray
+from workbench.core.checkpoint import Checkpoint
+from workbench.core.errors import FormatError
+from workbench.core.folders import read_side_file
+from workbench.core.scan import ExecutorLike
+from workbench.core.sources import ByteSource
+from workbench.core.text import shape_text
+from workbench.formats.writing import to_json
+
+CONFIG, SAMPLING, VENDOR_TOKENIZER = "config.json", "post_config.json", "tokenizer.txt"
+HOST_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "generation_config.json"),
+)
+# The tensor behind each of Gemma 4's side files, and the dtype that both of AXERA's runtimes read it in.
+_SIDE_TENSORS = {
+    "table": ("embed_tokens_per_layer.weight", "float16"),
+    "projection": ("per_layer_model_projection.weight", "float32"),
+    "norm": ("per_layer_projection_norm.weight", "float32"),
+}
+_TOKENIZER_TYPES = {"qwen2": "Qwen2_5", "qwen3": "Qwen3", "gemma3": "Gemma3", "gemma4": "Gemma4"}
+_GREEDY = {
+    f"enable_{step}": False for step in ("temperature", "repetition_penalty", "top_p_sampling", "top_k_sampling")
+}
+_GREEDY_VALUES = {"temperature": 1.0, "repetition_penalty": 1.0, "penalty_window": 20, "top_p": 1.0, "top_k": 1}
+
+
+class Contents:
+    """Every file to write, worked out and checked from headers. Tables are stored unscaled: the runtime scales them."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, chunk: int, tokenizer_type: str | None) -> None:
+        self._checkpoint, self._model = checkpoint, settings.flat_config(checkpoint.config)
+        self._where = checkpoint.name or "The store"
+        count = settings.layer_count(self._model)
+        if count is None:
+            raise FormatError(f"The config of {self._where} lacks num_hidden_layers. Pass the model's own as config=.")
+        table = find_token_table(checkpoint)
+        stated = settings.positive(self._model, "vocab_size"), settings.positive(self._model, "hidden_size")
+        self.tables = {EMBEDDINGS_BIN: self._table(table, stated, "bfloat16")}
+        vocabulary, hidden = self.tables[EMBEDDINGS_BIN].shape
+
+        prefix, family = self._model["model_type"], settings.family(self._model)
+        usual_type = "SmolLM2" if "smollm2" in name.lower() else _TOKENIZER_TYPES.get(family, "")
+        self.config: dict[str, Any] = {
+            "model_name": name,
+            "model_type": prefix,
+            "tokenizer_type": tokenizer_type or usual_type,
+            "url_tokenizer_model": VENDOR_TOKENIZER,
+            "post_config_path": SAMPLING,
+            "template_filename_axmodel": f"{prefix}_p{chunk}_l%d_together.axmodel",
+            "axmodel_num": count,
+            "filename_post_axmodel": f"{prefix}{POST_SUFFIX}",
+            "filename_tokens_embed": EMBEDDINGS_BIN,
+            "tokens_embed_num": vocabulary,
+            "tokens_embed_size": hidden,
+            "use_mmap_load_embed": True,  # a board has about 2 GB of memory
+        }
+        for key in ("pad_token_id", "eos_token_id", "rms_norm_eps", "num_kv_shared_layers", "full_attention_interval"):
+            if self._model.get(key) is not None:
+                self.config[key] = self._model[key]
+        self._add_attention(count)
+        if family == "gemma4":
+            self._add_side_files(table.removesuffix("embed_tokens.weight"), count, vocabulary, hidden)
+
+        folder = checkpoint.folder
+        self.copies = {file: source for file in HOST_FILES if folder and (source := folder.find(file))}
+
+    def _table(self, name: str, shape: tuple[int | None, ...], dtype: str) -> LazyArray:
+        checkpoint, packing = self._checkpoint, packed.detect(self._checkpoint)
+        listing = packed.dequantize(checkpoint).listing if packing and name in packing.modules else checkpoint.listing
+        array = loading.readable(name, listing[name]) if name in listing else None
+        fits = array is not None and len(array.shape) == len(shape) and array.size and array.dtype.is_floating
+        if array is None or not fits or any(b not in (None, a) for a, b in zip(array.shape, shape, strict=True)):
+            found = "lacks it" if array is None else f"has {array.dtype} {shape_text(array.shape)}"
+            wanted = ", ".join(str(size or "any") for size in shape)
+            raise FormatError(
+                f"By its config the model needs {name!r} as floats of shape ({wanted}), but {self._where} {found}. "
+                "wb.diagnose can say why."
+            )
+        return cast_array(array, dtype, name=name)
+
+    def _add_attention(self, count: int) -> None:
+        """The runtime builds its masks from these, and knows none of transformers' defaults."""
+        kinds = list(self._model.get("layer_types") or ())
+        if set(kinds) <= {settings.FULL, settings.SLIDING} and (kinds or "full_attention_interval" not in self.config):
+            kinds = settings.layer_types(self._model, count)
+        if set(kinds) - {settings.FULL}:
+            self.config["layer_types"] = kinds
+        if settings.SLIDING in kinds:
+            self.config["sliding_window"] = settings.sliding_window(self._model)
+
+    def _add_side_files(self, prefix: str, count: int, vocabulary: int, hidden: int) -> None:
+        listing, norm = self._checkpoint.listing, prefix + _SIDE_TENSORS["norm"][0]
+        size = settings.positive(self._model, "hidden_size_per_layer_input")
+        if not (size := size or (listing[norm].size if norm in listing else 0)):
+            return
+        self.config["hidden_size_per_layer_input"] = size
+        shapes = {"table": (vocabulary, count * size), "projection": (count * size, hidden), "norm": (size,)}
+        for role, (key, file) in SIDE_FILES.items():
+            tensor, dtype = _SIDE_TENSORS[role]
+            self.config[key], self.tables[file] = file, self._table(prefix + tensor, shapes[role], dtype)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.tables, *self.copies, SAMPLING, CONFIG]
+
+    @property
+    def stale(self) -> list[str]:
+        """Files of an earlier model that would be read in place of the new ones."""
+        return [EMBEDDINGS_NPY, *(HOST_FILES if "tokenizer.json" in self.copies else ())]
+
+    def write(self, folder: Path, sources: Iterable[ByteSource], overwrite: bool, executor: ExecutorLike) -> None:
+        texts = {name: read_side_file(source) for name, source in self.copies.items()}
+        texts |= {SAMPLING: _json(_GREEDY | _GREEDY_VALUES), CONFIG: _json(self.config)}
+        nbytes = sum(array.nbytes for array in self.tables.values()) + sum(map(len, texts.values()))
+        sources = [*sources, *self.copies.values()]
+        with atomic_files(folder, self.names, sources, overwrite, nbytes, self.stale) as staging:
+            placements = []
+            for name, array in self.tables.items():
+                header = _npy_header(array) if name.endswith(".npy") else b""
+                create_file(staging / name, len(header) + array.nbytes, [(0, header)])
+                placements.append(Placement(array, staging / name, len(header)))
+            write_arrays(placements, executor, "Writing embeddings")
+            for name, text in texts.items():
+                (staging / name).write_bytes(text)
+
+
+def _json(values: Mapping[str, Any]) -> bytes:
+    return f"{to_json(values, 2)}\n".encode()
+
+
+def _npy_header(array: LazyArray) -> bytes:
+    descr, shape = np.dtype(array.dtype.name).newbyteorder("<").str, tuple(map(int, array.shape))
+    np.lib.format.write_array_header_1_0(
+        header := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape}
+    )
+    return header.getvalue()
