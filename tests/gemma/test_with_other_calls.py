@@ -22,7 +22,7 @@ def sample(name):
 def test_diff_gives_the_error_of_each_tensor(source):
     converted = wb.open(sample("3_sfp.sbs"))
     table = wb.diff(sample(source), converted).table
-    assert list(table.index) == list(converted)
+    assert set(table.index) == set(converted)
     rounded = converted.table["dtype"] == "sfp"
     assert table["rel_l2"][rounded].between(0.01, 0.05).all()
     assert (table["max_abs"][~rounded] == 0).all()

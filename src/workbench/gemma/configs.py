@@ -135,9 +135,9 @@ def _plain_config(model: Any) -> ModelConfig:
                 return named_model(model)
             raise
         # A config needs no weights beside it.
-        if isinstance(place, Folder) and (settings := place.read_json("config.json")):
+        if isinstance(place, Folder) and "model_type" in (settings := place.read_json("config.json") or {}):
             return find_config(Checkpoint(Listing.of({}), "", config=settings, name=place.name, folder=place))[0]
-        if not isinstance(place, Folder) and place.name.endswith(".json") and ".index." not in place.name:
+        if not isinstance(place, Folder) and place.name.lower().endswith(".json") and ".index." not in place.name:
             return from_hf(read_json(place.source)).config
     return find_config(open_store(model).checkpoint)[0]
 
