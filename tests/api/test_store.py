@@ -48,6 +48,9 @@ def test_it_is_a_mapping_by_identity(store):
         ({"pattern": "nothing*"}, 0),
         ({"pattern": re.compile(r"\.1\d?\.")}, 4),
         ({"pattern": ["odd[0]", "*.norm"]}, 4),
+        ({"pattern": ["mlp", "layers.2"]}, 4),
+        ({"pattern": "1*.mlp"}, 2),
+        ({"pattern": "no?m"}, 3),
         ({"dtype": "bf16"}, 3),
         ({"dtype": [np.float32, "int64"]}, 4),
         ({"shape": 8}, 6),
@@ -64,10 +67,22 @@ def test_select(store, arguments, count):
 
 def test_select_by_pandas(store):
     assert list(store.select(store.table["layer"] == 2)) == ["layers.2.mlp", "layers.2.norm"]
+    assert list(store.select(store.table.index.str.endswith("2.mlp"))) == ["layers.2.mlp"]
     assert list(store.select(store.stats().query("max > 1"))) == ["odd[0]"]
 
 
-@pytest.mark.parametrize("arguments", [{"pattern": ["nope"]}, {"pattern": 3}, {"dtype": "f17"}, {"shape": "wide"}])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"pattern": ["nope"]},
+        {"pattern": 3},
+        {"dtype": "f17"},
+        {"dtype": "f4"},
+        {"dtype": np.floating},
+        {"pattern": [True]},
+        {"shape": "wide"},
+    ],
+)
 def test_a_bad_selection_is_an_error(store, arguments):
     with pytest.raises(wb.WorkbenchError):
         store.select(**arguments)
@@ -76,6 +91,7 @@ def test_a_bad_selection_is_an_error(store, arguments):
 def test_small_floats_come_back_wide_unless_raw(store):
     tensor = store["layers.1.mlp"]
     assert [tensor.numpy().dtype, tensor[0].dtype, tensor[0, 0].dtype, np.asarray(tensor).dtype] == [np.float32] * 4
+    assert int(store["odd[0]"]) == float(store["odd[0]"]) == 3
     assert tensor.numpy(raw=True).dtype == store.to_numpy(raw=True)["layers.1.mlp"].dtype == ml_dtypes.bfloat16
 
 

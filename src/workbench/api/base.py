@@ -70,8 +70,9 @@ class StoreBase(Mapping[str, Tensor]):
     def select(self, pattern: Selector = None, *, dtype: Any = None, shape: ShapeFilter | None = None) -> Self:
         """The tensors that pass every filter given, as a smaller store.
 
-        `pattern` is a glob, whole segments of a name ("layers.1"), a compiled regex, a list of names, a boolean
-        Series or a filtered table. `shape` is a size on any axis, or a shape with "*", None or -1 for any size.
+        `pattern` is a glob, whole segments of a name ("layers.1"), a compiled regex, a list of those, a boolean
+        Series or a filtered table. A glob that matches no whole name is tried on segments.
+        `shape` is a size on any axis, or a shape with "*", None or -1 for any size.
 
         >>> store = wb.open({"a.weight": np.ones((2, 3)), "a.bias": np.ones(2), "b.weight": np.ones((3, 3))})
         >>> list(store.select("*.weight", shape=("*", 3)))

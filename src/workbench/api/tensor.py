@@ -61,6 +61,18 @@ class Tensor(TensorViewing):
     def __bool__(self) -> bool:
         return True  # so that `if store.get(name)` works for scalars and empty tensors too
 
+    def item(self) -> Any:
+        """The value of a tensor that has just one."""
+        if self.size != 1:
+            raise ArgumentError(f"{self.name!r} has {self.size:,} values, not one.")
+        return self.numpy().item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
     def __getitem__(self, key: Any) -> Any:
         values = np.array(self.lazy.dtype.values(indexing.index(self._readable(), key)))
         return values if values.ndim else values[()]

@@ -65,6 +65,11 @@ class LocalFolder(Folder):
             raise AccessError(f"Cannot list {self.name}: {error.strerror}.") from error
 
     def _source(self, name: str) -> ByteSource:
+        if os.path.islink(link := self.path / name) and not os.path.exists(link):
+            raise NotFoundError(
+                f"{link} is a link to {os.readlink(link)}, which does not exist. "
+                "A folder from the Hub cache holds only links: copy it with `cp -rL`."
+            )
         if not os.path.isfile(self.path / name):  # a pipe or a device would block
             raise NotFoundError(f"{self.name} has no file called {name!r}.")
         return FileSource(self.path / name)

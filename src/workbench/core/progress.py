@@ -7,10 +7,10 @@ _QUIET_SECONDS = 1.0
 
 
 class Progress:
-    """Counts bytes. tqdm is imported when the bar first shows, so short work never pays for it."""
+    """tqdm is imported when the bar first shows, so short work never pays for it."""
 
-    def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done = label, total, 0
+    def __init__(self, label: str, total: int, unit: str = "B") -> None:
+        self._label, self._total, self._unit, self._done = label, total, unit, 0
         self._show_at = time.monotonic() + _QUIET_SECONDS
         self._bar: Any = None
 
@@ -22,7 +22,12 @@ class Progress:
             from tqdm.auto import tqdm
 
             # disable=None keeps the bar out of logs and pipes.
-            options: dict[str, Any] = {"unit": "B", "unit_scale": True, "leave": False, "disable": None}
+            options: dict[str, Any] = {
+                "unit": self._unit,
+                "unit_scale": self._unit == "B",
+                "leave": False,
+                "disable": None,
+            }
             self._bar = tqdm(desc=self._label, total=self._total, initial=self._done, **options)
 
     def __enter__(self) -> Self:

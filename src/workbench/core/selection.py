@@ -24,6 +24,10 @@ def select(listing: Listing, pattern: Selector = None, dtype: Any = None, shape:
     mask = np.ones(len(listing), bool)
     if pattern is not None:
         mask &= by_name(listing, pattern)
+        if isinstance(pattern, str) and _is_glob(pattern) and not mask.any():  # as "layers.*.mlp" means it
+            mask = by_name(
+                listing, [f"{before}{pattern}{after}" for before in ("", "*[./]") for after in ("", "[./]*")]
+            )
     if dtype is not None:
         mask &= by_dtype(listing, dtype)
     if shape is not None:
@@ -41,7 +45,9 @@ def required_rows(listing: Listing, pattern: Selector) -> list[int]:
 
 def by_name(listing: Listing, pattern: Selector) -> Array:
     mask = np.zeros(len(listing), bool)
-    if isinstance(pattern, str) and pattern in listing:
+    if isinstance(pattern, np.ndarray) and pattern.dtype == bool and pattern.shape == mask.shape:
+        mask[listing.order] = pattern  # one for each row of the table
+    elif isinstance(pattern, str) and pattern in listing:
         mask[listing.rows[pattern]] = True
     elif isinstance(pattern, str | re.Pattern):
         search = (_as_regex(pattern) if isinstance(pattern, str) else pattern).search
@@ -52,10 +58,15 @@ def by_name(listing: Listing, pattern: Selector) -> Array:
         return by_name(listing, pattern.index)
     elif isinstance(pattern, Iterable):
         for item in pattern:
-            if item not in listing and (isinstance(item, re.Pattern) or (isinstance(item, str) and _is_glob(item))):
-                mask |= by_name(listing, item)
-            else:
-                mask[listing.row(item)] = True
+            if isinstance(item, bool | np.bool_):
+                raise ArgumentError("A mask is a boolean Series, or a NumPy array with one value a row of store.table.")
+            if item in listing:
+                mask[listing.rows[item]] = True
+                continue
+            found = by_name(listing, item if isinstance(item, re.Pattern) else str(item))
+            if not found.any() and not (isinstance(item, re.Pattern) or _is_glob(str(item))):
+                listing.row(item)
+            mask |= found
     else:
         raise ArgumentError(
             f"Tensors are chosen with a glob, a regex, names, a boolean Series or a table, not {pattern!r:.60}."
