@@ -111,6 +111,16 @@ def test_worker(saved, board, name, tmp_path):
         assert comparison.table[["prefill", "decode"]].max(axis=None) < 0.03
 
 
+@pytest.mark.parametrize("name", ["qwen2", "gemma3", "gemma4"])
+def test_a_folder_that_prepare_wrote(saved, board, name, tmp_path):
+    oracle, folder = saved[name]
+    prepared = wb.axera.prepare(folder, tmp_path / "runtime", chunk=CHUNK, context=63, prefill=24, run=False)
+    standin.compile_layers(folder, tmp_path / "runtime")
+    assert "error" not in prepared.check(board)["severity"].tolist()
+    with board.load(prepared) as ours:
+        assert_matches(ours, oracle, prompt_of(21), 4, 0.06)
+
+
 @pytest.mark.parametrize(
     "build",
     [

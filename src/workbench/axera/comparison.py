@@ -4,6 +4,7 @@ import base64
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from workbench.axera.language_model import LanguageModel
 from workbench.axera.prompts import Prompt
 from workbench.axera.worker.graphs import Array
 from workbench.core.errors import ArgumentError
+from workbench.core.progress import Progress
 from workbench.core.text import some
 from workbench.views import html
 
@@ -67,14 +69,16 @@ def compare(
     # Two passes, so that memory holds only one piece's states.
     rows: list[tuple[str, str, float]] = []
     agreeing = 0
-    for alone in (False, True):
-        for piece, start, chunked in pieces:
+    state_bytes = 4 * (a.layers + 1) * a.hidden_size * (len(tokens) + len(answer))
+    with Progress("Comparing hidden states", 2 * state_bytes) as progress:
+        for alone, (piece, start, chunked) in product((False, True), pieces):
             first = _trace(a, piece, start, chunked)
             second = _trace(b, piece, start, chunked, first.states if alone else None)
             column = "accumulated" if not alone else "prefill" if chunked else "decode"
             rows += [(stage, column, error) for stage, errors in _errors(first, second) for error in errors]
             if not alone and start + len(piece) >= len(tokens):
                 agreeing += bool(np.isfinite(second.logits).all() and first.logits.argmax() == second.logits.argmax())
+            progress.advance(first.states.nbytes)
 
     table = _table(rows)
     own = table[["prefill", "decode"]].max(axis=1)
