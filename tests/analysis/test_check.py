@@ -35,6 +35,13 @@ def test_nan_and_inf_get_a_count_and_the_first_position():
         ("cls_token", np.zeros((1, 1, 4)), None),
         ("ids", np.zeros((4, 4), np.int64), None),
         ("attention_mask", np.triu(-np.inf * ONES), "note"),
+        ("h.0.attn.bias", np.triu(-np.inf * ONES), "note"),
+        ("h.0.attn.c_attn.bias", np.full(4, np.inf), "error"),
+        ("mask_decoder.mlp.weight", np.inf * ONES, "error"),
+        ("mask_decoder.mlp.weight", 0 * ONES, "warning"),
+        ("callbacks.ModelCheckpoint{'monitor': None}.kth_value", np.array(np.inf), "note"),
+        ("logit_scale", np.array(np.inf), "error"),
+        ("opt.state.0.sum", 0 * ONES, "note"),
         ("scaled_fp8", np.zeros(0), "note"),
         ("gate_proj.lora_B.default.weight", np.zeros(0), "error"),
     ],
@@ -48,7 +55,10 @@ def test_zero3_placeholders_are_one_finding():
     assert "40 parameters" in message and "ZeRO-3" in message
 
 
-@pytest.mark.parametrize("repo", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"])
+@pytest.mark.parametrize(
+    "repo",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small", "timm/resnet18.a1_in1k"],,
+)
 def test_healthy_models_have_no_error_or_warning(repo):
     assert wb.open(needs.hub_model(repo)).check().query("severity != 'note'").empty
 

@@ -14,14 +14,16 @@ from workbench.core.text import plural, some
 from workbench.core.tiles import Box
 
 _PARAMETER = re.compile(r"(^|[./])(weight|bias)$")
-# Tensors that start at zero, or that hold offsets, masks or optimiser state, are often rightly all zero.
+# Words such as "mask" count only in a name's last segment: `mask_decoder.fc.weight` is an ordinary weight.
 _MAY_BE_ZERO = re.compile(
-    r"lora[_.]?(b|up|embedding_a)|lora\.up|bias|zero|mask|_token$|token_type|exp_avg|momentum|opt(imizer)?_states?\b"
-    r"|optimizer|cache|constant",
+    r"lora[_.]?(b|up|embedding_a)|token_type"  # untrained
+    r"|optimizer|opt_states?\b|(^|[./])state[./]\d+[./]"  # an optimiser's state
+    r"|(bias|zero|mask|_token|exp_avg|momentum|cache|constant)[^./]*$",
     re.I,
 )
-_MASK = re.compile(r"mask|attn\.bias", re.I)
-_SCALAR_STATE = re.compile(r"best|min_val|max_val|constant", re.I)
+_MASK = re.compile(r"mask[^./]*$|\battn\.bias$", re.I)  # GPT-2's attn.bias is a mask, and its c_attn.bias is not
+# One number that starts at Inf: a best loss, an observer's range, a Lightning callback's score, an ONNX constant.
+_SCALAR_STATE = re.compile(r"best|m(in|ax)_(val|loss)|^callbacks\.|constant|onnx::", re.I)
 
 Position = tuple[int, ...]
 
@@ -106,7 +108,8 @@ def _not_finite(listing: Listing, nans: Array, infs: Array, executor: ExecutorLi
             else "Training diverged, a cast overflowed or the file is corrupt. Compare it with another copy or an "
             "earlier step, with wb.diff or wb.history."
         )
-        findings.append(Finding(severity, name, f"{count:,} {kind} in {listing.params[row]:,} values{where}. {advice}"))
+        message = f"{count:,} {kind} in {plural(int(listing.params[row]), 'value')}{where}. {advice}"
+        findings.append(Finding(severity, name, message))
     return findings
 
 
