@@ -259,6 +259,8 @@ def test_unusual_tensors(tmp_path):
     assert store.metadata["sparse.shape"] == (2, 2)
     scale, zero = store.metadata["quantised.q_scale"], store.metadata["quantised.q_zero_point"]
     np.testing.assert_array_equal((store["quantised"].numpy() - zero) * scale, dense)
+    with pytest.raises(wb.WorkbenchError, match="'quantised' cannot be dequantised"):
+        store.dequantize()
     assert store["fp4"].numpy().tolist() == [[0.5, 1, 6, -6]]
     for name, why in (("meta", "meta device"), ("endless", "repeats 1 stored")):
         with pytest.raises(wb.WorkbenchError, match=why):

@@ -1,6 +1,7 @@
 """Schemes with no library to test against, packed here with Python's integers, and what must be refused."""
 
 import json
+import pickle
 import random
 from dataclasses import replace
 
@@ -229,3 +230,15 @@ def test_wrong_shapes_dtypes_and_settings_give_weights_or_our_error(tensors, con
         settings = dict.fromkeys(config, odd) if rng.random() < 0.2 else config
         outcomes.add(read_all(tensors | {name: np.full(shape, rng.choice([0, 1, 3])).astype(dtype)}, settings))
     assert False in outcomes
+
+
+def test_many_modules_of_one_kind_keep_their_own_scales(tmp_path):
+    codes, tensors, expected = np.arange(16).reshape(4, 4).astype(ml_dtypes.float8_e4m3fn), {}, {}
+    for number in range(50):
+        tensors |= {f"e{number}.weight": codes, f"e{number}.weight_scale": np.float32([number])}
+        expected[f"e{number}.weight"] = codes.astype(np.float32) * number
+    store = saved(tmp_path, tensors)
+    assert_dequantises(store, "FP8 with a scale a tensor", expected)
+    assert b"e48" not in pickle.dumps(store.dequantize()["e49.weight"].lazy)
+    with pytest.raises(wb.WorkbenchError, match="e49.weight. cannot be dequantised"):
+        wb.open(tensors | {"e49.weight_zero_point": np.zeros(3, np.float32)}).dequantize()

@@ -42,6 +42,7 @@ class Found(NamedTuple):
     prefixes: list[str]
     rows: Array  # of their codes
     shapes: list[Shape]  # as quantised; see `is_flipped`
+    members: Array  # for each ending that occurs, the row of each module's tensor, or -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ class Packing:
     def modules(self) -> dict[str, Shape]:
         """The true shape of each quantised weight, by its ordinary name."""
         shapes = {}
-        for layout, prefixes, _, found in self.found:
+        for layout, prefixes, _, found, _ in self.found:
             for prefix, shape in zip(prefixes, found, strict=True):
                 name = prefix + layout.weight
                 shapes[name] = shape[::-1] if self.is_flipped(layout, name) else shape
@@ -90,6 +91,7 @@ class _Search:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.listing: Listing = checkpoint.listing
         self.settings = Settings(checkpoint.config, checkpoint.folder)
+        self.torch_metadata = checkpoint.metadata if checkpoint.format == "pytorch" else {}
         self.remote = bool(checkpoint.folder and checkpoint.folder.remote)
         self.schemes: Counter[str] = Counter()
         self.problems: list[str] = []
@@ -153,14 +155,14 @@ class _Search:
         if not (paired := markers >= 0).any():
             return None
         rows, markers, prefixes = rows[paired], markers[paired], list(compress(prefixes, paired.tolist()))
-        for members in (rows, markers, *(self._rows(prefixes, end) for end in filter(self._occurs, layout.others))):
-            self.claimed[members[members >= 0]] = True
+        members = np.array([rows, markers, *(self._rows(prefixes, end) for end in filter(self._occurs, layout.others))])
+        self.claimed[members[members >= 0]] = True
 
         described = list(self._describe_all(layout, prefixes, rows, markers))
         self.schemes.update(scheme for scheme, _ in described)
         known = [shape is not None for _, shape in described]
         shapes = [shape for _, shape in described if shape is not None]
-        return Found(layout, list(compress(prefixes, known)), rows[known], shapes)
+        return Found(layout, list(compress(prefixes, known)), rows[known], shapes, members[:, known])
 
     def _describe_all(
         self, layout: Layout, prefixes: list[str], rows: Array, markers: Array
@@ -186,6 +188,11 @@ class _Search:
         rows = [row for row in np.flatnonzero(~self.claimed).tolist() if listing.dtypes[row].name in _CODE_DTYPES]
         for row in rows:
             name, dtype = listing.names[row], listing.dtypes[row]
+            if f"{name}.q_scheme" in self.torch_metadata:
+                self.schemes["torch.quantize"] += 1
+                why = "torch.quantize's tensors are not decoded. Its values are (integer - q_zero_point) * q_scale"
+                self.problems.append(refusal(name, why))
+                return
             declared = self.settings.of(name) and len(listing.shapes[row]) > 1
             if name.endswith(_ALWAYS_CODES) or (
                 declared and (dtype.is_floating or name.endswith(("weight", "blocks")))

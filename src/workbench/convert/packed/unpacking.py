@@ -1,21 +1,25 @@
 """From a quantised checkpoint to a lazy one of ordinary weights."""
 
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from workbench.convert.casting import cast_array
-from workbench.convert.packed.detection import Packing, detect, refusal
+from workbench.convert.packed.detection import Found, Packing, detect, refusal
 from workbench.convert.packed.module import Module
 from workbench.convert.packed.settings import without_quantisation
 from workbench.core import dtypes
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
+from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError, FormatError, WorkbenchError
 from workbench.core.layout import transpose
 from workbench.core.listing import Listing
 from workbench.core.sources import reading
+from workbench.core.tiles import Box, Shape
 
 
 def dequantize(checkpoint: Checkpoint, dtype: Any = None) -> Checkpoint:
@@ -39,20 +43,63 @@ def _unpacked(listing: Listing, packing: Packing) -> Listing:
         raise FormatError(packing.problem)
     names, weights = listing.names.copy(), {}
     with reading():
-        for layout, prefixes, rows, shapes in packing.found:
-            for prefix, row, shape in zip(prefixes, rows.tolist(), shapes, strict=True):
-                module = Module(layout, prefix, listing, packing.settings)
-                names[row], weights[row] = module.name, _weight(module, shape, packing)
+        for found in packing.found:
+            tried = set()
+            each = zip(found.prefixes, found.rows.tolist(), found.shapes, _kinds(listing, found), strict=True)
+            for prefix, row, shape, kind in each:
+                module = Module(found.layout, prefix, listing, packing.settings)
+                names[row] = name = module.name
+                _check_neighbours(module)
+                # Building one module of each kind finds whatever would be refused in the others.
+                is_known = found.layout.by_shapes and kind in tried
+                weight = _Later(module, shape) if is_known else _weight(module, shape)
+                weights[row] = transpose(weight) if packing.is_flipped(found.layout, name) else weight
+                tried.add(kind)
     return replace(listing.with_arrays(weights), names=names).take(np.flatnonzero(~packing.spent))
 
 
-def _weight(module: Module, shape: tuple[int, ...], packing: Packing) -> LazyArray:
+def _kinds(listing: Listing, found: Found) -> Iterator[Hashable]:
+    """For each module, the shapes and dtypes of its tensors."""
+    columns = (listing.shapes, listing.dtypes)
+    return zip(
+        *(np.where(rows >= 0, column[rows], None) for rows in found.members for column in columns),  # type: ignore[call-overload]
+        strict=True,
+    )
+
+
+def _check_neighbours(module: Module) -> None:
+    rows, layout = module.listing.rows, module.layout
+    if layout.weight != layout.codes and module.name in rows:
+        raise FormatError(refusal(module.name, f"the store has both it and its {layout.codes}. Drop one of them"))
+    if module.prefix + "pre_quant_scale" in rows:
+        why = "its inputs are rescaled at run time (pre_quant_scale), so it is no ordinary weight"
+        raise FormatError(refusal(module.name, why))
+
+
+def _weight(module: Module, shape: Shape) -> LazyArray:
     try:
-        if module.layout.weight != module.layout.codes and module.name in module.listing:
-            raise FormatError(f"the store has both it and its {module.layout.codes}. Drop one of them")
-        if module.prefix + "pre_quant_scale" in module.listing:
-            raise FormatError("its inputs are rescaled at run time (pre_quant_scale), so it is no ordinary weight")
-        weight = module.layout.build(module, shape)
+        return module.layout.build(module, shape)
     except WorkbenchError as error:
         raise type(error)(refusal(module.name, error)) from None
-    return transpose(weight) if packing.is_flipped(module.layout, module.name) else weight
+
+
+class _Later(LazyArray):
+    """A weight that is put together on first use: a mixture of experts has tens of thousands."""
+
+    dtype = dtypes.FLOAT32
+
+    def __init__(self, module: Module, shape: Shape) -> None:
+        self._module, self.shape = module, shape
+
+    @cached_property
+    def parts(self) -> tuple[LazyArray, ...]:  # type: ignore[override]
+        return (_weight(self._module, self.shape),)
+
+    def read(self, box: Box) -> Array:
+        return self.parts[0].read(box)
+
+    def tile(self, values: int) -> Shape:
+        return self.parts[0].tile(values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"parts": self.parts, "shape": self.shape}  # the module would bring the whole listing along
