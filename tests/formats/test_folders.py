@@ -1,6 +1,7 @@
 """Folders, shards, globs and files that are not what their names say."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -47,6 +48,7 @@ def damaged(source):
 def test_every_way_to_name_a_set_of_shards(make, with_index):
     folder = make(SHARDS | {"config.json": '{"n": 1}'} | ({INDEX: index_of(SHARDS)} if with_index else {}))
     sources = [folder, f"{folder}/*.safetensors", f"{folder}/model*", [folder / name for name in SHARDS]]
+    sources.append(folder.glob("*.safetensors"))
     for source in sources + [folder / INDEX] * with_index:
         store = wb.open(source)
         np.testing.assert_equal(store.to_numpy(), A | B)
@@ -74,6 +76,27 @@ def test_shards_win_over_a_second_format_and_a_leftover_index(make):
     for name in SHARDS:
         (folder / name).unlink()
     assert list(wb.open(folder)) == ["x"]
+
+
+@pytest.mark.parametrize("name", ["model-{}-of-2.safetensors", "model_0000{}-of-00002.safetensors", "layer{}.bin"])
+@pytest.mark.parametrize("index", [INDEX, "pytorch_model.bin.index.json"])
+def test_an_index_may_call_its_shards_anything(make, name, index):
+    shards = {name.format(1): A, name.format(2): B}
+    store = wb.open(make(shards | {index: index_of(shards)}))
+    assert set(store) == {*A, *B} and store.check().empty
+
+
+def test_no_shard_is_passed_over_in_silence(make):
+    first, second = SHARDS
+    folder = make(SHARDS | {INDEX: index_of(SHARDS), "model-00001-of-00003.safetensors": A})
+    assert "other weights: model-*-of-00003.safetensors." in messages(wb.open(folder), "note")
+    assert f"never names {second}" in messages(damaged(make({INDEX: index_of({first: A})})), "warning")
+
+
+def test_a_component_without_its_weights_is_named(make):
+    index = json.dumps({"unet": ["d", "U"], "vae": ["d", "V"]})
+    store = damaged(make({"model_index.json": index, "unet/model.safetensors": A, "vae/config.json": "{}"}))
+    assert store.check()["subject"].tolist() == ["vae/"]
 
 
 def test_a_pipeline_has_a_prefix_for_each_component(make):
@@ -111,6 +134,9 @@ def test_a_pipeline_has_a_prefix_for_each_component(make):
         ({INDEX: index_of({"../outside.safetensors": A})}, "points outside"),
         ({INDEX: index_of({"/etc/outside.safetensors": A})}, "points outside"),
         ({INDEX: '{"weight_map": []}'}, "no shard index"),
+        (SHARDS | {INDEX: POINTER}, "Git LFS pointer, not the index"),
+        ({"consolidated.00.pth": A, "consolidated.01.pth": A}, "ranks of a parallel run"),
+        ({"model.ckpt.index": b"\0", "model.ckpt.data-00000-of-00001": b"\1"}, "TensorFlow checkpoint"),
     ],
 )
 def test_folders_that_cannot_be_one_checkpoint(make, files, cause):
@@ -190,9 +216,12 @@ def test_a_config_is_not_lent_to_a_stranger(make):
         (bytes(5000), "zero bytes"),
         (b"\x1f\x8b\x08" + bytes(range(99)), "gzip"),
         (b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5"),
+        (b"\x1c\0\0\0TFL3" + bytes(99), "TensorFlow Lite"),
+        (pickle.dumps(A), "plain pickle"),
+        (pickle.dumps(A, 2), "plain pickle"),
         (bytes(range(200, 256)), "no known checkpoint format.*dtype= and shape="),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_what_was_saved_under_a_models_name(make, content, cause):
     folder = make({"model.safetensors": content})
@@ -207,6 +236,8 @@ def test_paths_that_do_not_exist(make, monkeypatch):
         "model.safetensor": "Did you mean model.safetensors",
         "org/name": "hf://org/name",
         "*.pt": "Nothing matches",
+        "hf:/org/name": "both slashes",
+        (): "list of files is empty",
     }
     for path, cause in cases.items():
         with pytest.raises(FileNotFoundError, match=cause):
@@ -214,4 +245,9 @@ def test_paths_that_do_not_exist(make, monkeypatch):
 
 
 def test_brackets_in_a_real_path_are_not_a_glob(make):
-    assert use_fully(make({"run [v2]/model.safetensors": A}) / "run [v2]")
+    folder = make({"run [v2]/model.safetensors": A}) / "run [v2]"
+    assert use_fully(folder) and list(wb.open(folder / "*.safetensors")) == list(A)
+
+
+def test_named_arrays_from_a_generator():
+    assert list(wb.open(iter(B.items()))) == list(wb.open(B.items())) == list(B)

@@ -230,3 +230,16 @@ def test_fsspec_urls(folder, tmp_path):
 def test_storage_options_reach_fsspec(folder, tmp_path):
     archive = shutil.make_archive(tmp_path / "packed", "zip", folder)
     np.testing.assert_equal(wb.open("zip://model.safetensors", storage_options={"fo": archive}).to_numpy(), ARRAYS)
+
+
+def test_slips_in_an_http_address_are_named(server, url):
+    for wrong in ("/org/model", "/org/model/*.safetensors"):
+        with pytest.raises(FileNotFoundError, match="no globs, and the URL of a folder must end in /"):
+            wb.open(server.url + wrong)
+    for headers in ("Bearer secret", {"Authorization": "Bearer secret\n"}):
+        with pytest.raises(wb.WorkbenchError, match="one line of ASCII") as caught:
+            wb.open(url, storage_options={"headers": headers})
+        assert "secret" not in str(caught.value)
+    server.always = 403
+    with pytest.raises(PermissionError, match="needs credentials"):
+        wb.open(f"{server.url}/org/model/")

@@ -69,6 +69,10 @@ class TestDistributed(FormatSuite):
         (path / "__0_1.distcp").write_bytes((path / "__0_1.distcp").read_bytes()[:2000])
         open_damaged(path, "__0_1.distcp is truncated")
 
+    @pytest.mark.parametrize("part", [".metadata", "__0_0.distcp", "*"])
+    def test_any_of_its_files_opens_the_folder(self, path, part):
+        assert list(wb.open(path / part)) == list(wb.open(path))
+
     def test_a_missing_index_is_named(self, path):
         (path / ".metadata").unlink()
         with pytest.raises(wb.WorkbenchError, match="hidden files"):

@@ -30,7 +30,9 @@ STANDARD_STEMS = (
     *("consolidated", "flax_model", "diffusion_flax_model", "tf_model", "rust_model"),
     *("adapter_model", "adapters", "pytorch_lora_weights"),
 )
+_RANK = re.compile(r"rank[-_]?\d|consolidated\.\d\d\.|^shard-\d+-model-")
 _REMOTE_THREADS = 32
+_MOST_SOUGHT = 32  # shards that an index does not name; each may cost a request
 
 
 def stem_of(name: str) -> str:
@@ -95,18 +97,32 @@ def _is_index(file: File) -> bool:
     return text.startswith(b"{") and looks_right and not registry.format_of(file, ("safetensors",))
 
 
-def open_index(file: File) -> Checkpoint:
+def read_index(file: File) -> tuple[dict[str, str], dict[str, Any]]:
+    """An index's map from tensors to files, and its metadata."""
+    if why := unknown.placeholder(file, "the index"):
+        raise FormatError(why)
     index = read_json(file.source)
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or set(map(type, weight_map.values())) != {str}:
         raise FormatError(f'{file.source.name} is no shard index: it needs a "weight_map" from tensors to file names.')
+    stated = index.get("metadata")
+    return weight_map, stated if isinstance(stated, dict) else {}
+
+
+def open_index(file: File) -> Checkpoint:
+    weight_map, stated = read_index(file)
     if file.folder is None:
         raise NotFoundError(f"The shards beside {file.source.name} cannot be reached. Open their folder.")
     names = sorted(set(weight_map.values()))
     checkpoint = _open_shards(file.folder, names, weight_map)
-    stated = index.get("metadata")
-    metadata = _merged([checkpoint.metadata, stated if isinstance(stated, dict) else {}])
-    return with_findings(replace(checkpoint, metadata=metadata), _against_index(file, checkpoint, weight_map))
+    findings = _against_index(file, checkpoint, weight_map)
+    if skipped := [name for name in _lacking(names)[:_MOST_SOUGHT] if file.folder.find(name)]:
+        message = (
+            f"The index never names {some(skipped)}, numbered like its shards, so those tensors are left out here and "
+            f"by loaders. Open {shard_set(skipped[0])} for them all, and save that store to get a sound index."
+        )
+        findings.append(Finding("warning", file.name, message))
+    return with_findings(replace(checkpoint, metadata=_merged([checkpoint.metadata, stated])), findings)
 
 
 def shard_names(name: str, present: Collection[str]) -> list[str]:
@@ -120,6 +136,12 @@ def shard_names(name: str, present: Collection[str]) -> list[str]:
     if names[0] not in present:
         return names[1:] or [name]
     return names if names[-1] in present else names[:-1]  # some writers count from zero
+
+
+def _lacking(names: Collection[str]) -> list[str]:
+    """What the numbered sets among `names` need to be whole."""
+    given, sets = set(names), {shard_set(name): name for name in names}.values()
+    return [name for member in sets for name in shard_names(member, given) if name not in given]
 
 
 def shard_set(name: str) -> str:
@@ -167,6 +189,15 @@ def _open_shards(folder: Folder, names: list[str], weight_map: Mapping[str, str]
     return replace(joined, findings=(*findings, *joined.findings), absent=absent, folder=folder)
 
 
+def refuse_ranks(names: Sequence[str]) -> None:
+    """The files of a parallel run are neither shards, nor copies, nor steps."""
+    if len(names) > 1 and all(_RANK.search(name) for name in names):
+        raise ArgumentError(
+            f"{some(names)} are named like the ranks of a parallel run, each with a slice of every tensor. Open one "
+            "to see its slices, or merge them with the tool that wrote them."
+        )
+
+
 def open_files(files: Sequence[File]) -> Checkpoint:
     """Files from a glob or a list, as one checkpoint."""
     files = list({file.source.name: file for file in files}.values())
@@ -177,13 +208,13 @@ def open_files(files: Sequence[File]) -> Checkpoint:
     files = [file for file, is_index in zip(files, indexes, strict=True) if not is_index] or files
     parts = in_parallel(read_file, files, remote)
     if len(parts) > 1 and len(parts[0].listing) and parts[0].listing.rows.keys() == parts[1].listing.rows.keys():
+        refuse_ranks([file.name for file in files])
         raise ArgumentError(
             f"{some(file.name for file in files)} hold the same tensors, so they are not shards of one checkpoint. "
             "Open one, compare two with wb.diff(), or follow them all with wb.history()."
         )
     checkpoint, given = join(parts, {}), {file.name for file in files}
-    sets = {shard_set(name): name for name in given}.values()
-    if lacking := [name for member in sets for name in shard_names(member, given) if name not in given]:
+    if lacking := _lacking(given):
         message = f"The files are numbered shards, but the set is missing {some(lacking)}."
         checkpoint = with_findings(checkpoint, [Finding("warning", lacking[0], message)])
     return with_config(checkpoint) if all(stem_of(name) in STANDARD_STEMS for name in given) else checkpoint

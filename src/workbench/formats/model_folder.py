@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from workbench.core.checkpoint import Checkpoint, Finding
-from workbench.core.errors import ArgumentError, NotFoundError
+from workbench.core.errors import ArgumentError, FormatError, NotFoundError
 from workbench.core.folders import Folder
 from workbench.core.names import natural_sorted
 from workbench.core.text import plural, some
@@ -51,7 +51,10 @@ def open_folder(folder: Folder) -> Checkpoint:
     else:
         checkpoint = files.read_file(File.inside(folder, chosen))
     used = set(checkpoint.listing.files.tolist()) | {finding.subject for finding in checkpoint.findings}
-    others = [name for name in others if name not in used]
+    # Shards of an earlier save, with another count, passed for this index's own.
+    stale = [name for name in entries if SHARD.fullmatch(name) and _family(name) == _family(chosen)]
+    used_sets = set(map(shard_set, used))
+    others = [name for name in others + stale if shard_set(name) not in used_sets]
     return files.with_config(files.with_findings(checkpoint, _left_out(folder, entries, others)))
 
 
@@ -65,13 +68,24 @@ def _candidates(folder: Folder, entries: Sequence[str]) -> list[str]:
         unknown = islice((name for name in names if not name.endswith(WEIGHT_SUFFIXES)), _MOST_PROBED)
         sources = {name: source for name in unknown if (source := folder.find(name))}
         weights += [name for name, source in sources.items() if registry.format_of(File(source, name, folder))]
-    sets = {shard_set(name): name for name in reversed(weights)}
-    # An index whose shards were deleted, beside weights in another format, is a leftover.
-    live = [index for index in indexes if any(_family(name) == _family(index) for name in sets.values())]
-    indexes = live or [index for index in indexes if index.endswith(".safetensors.index.json") or not weights]
-    indexed = {_family(index) for index in indexes}
-    alone = [name for name in sets.values() if not (SHARD.fullmatch(name) and _family(name) in indexed)]
-    return natural_sorted(indexes + alone)
+    shards = {index: _shards_of(folder, index, weights) for index in indexes}
+    # An index whose shards were deleted, beside other weights, is a leftover.
+    live = [index for index in indexes if shards[index] or not weights]
+    indexed = {name for names in shards.values() for name in names}
+    sets = {shard_set(name): name for name in reversed(weights) if name not in indexed}
+    return natural_sorted([*live, *sets.values()])
+
+
+def _shards_of(folder: Folder, index: str, weights: Sequence[str]) -> list[str]:
+    """The files that belong to an index. It is large, so it is read only where their names do not tell."""
+    if alike := [name for name in weights if SHARD.fullmatch(name) and _family(name) == _family(index)]:
+        return alike
+    try:
+        named = sorted(set(files.read_index(File.inside(folder, index))[0].values())) if weights else []
+    except FormatError:
+        return [index]  # it stays a candidate, and opening it says what is wrong
+    is_live = named and (not set(named).isdisjoint(weights) or folder.find(named[0]))
+    return named if is_live else []
 
 
 def _family(name: str) -> frozenset[str]:
@@ -97,6 +111,7 @@ def _ranked(folder: Folder, candidates: list[str], entries: Sequence[str]) -> li
     tied = len(ranked) > 1 and _rank(ranked[0]) == _rank(ranked[1])
     if not tied and (same_name or len(standard) == len(ranked) or declared):
         return ranked
+    files.refuse_ranks(candidates)
     raise ArgumentError(
         f"{folder.name} holds {len(ranked):,} separate checkpoints: {some(map(shard_set, candidates), 12)}. Open one "
         "of them. If they are parts of one model, open a glob or a list; if they are steps of a run, use wb.history()."
@@ -128,6 +143,8 @@ def _no_weights(folder: Folder, entries: Sequence[str]) -> Exception:
         )
     if "snapshots/" in entries:
         return ArgumentError(f"{folder.name} is a Hub cache entry. Open a folder under snapshots/, or hf://owner/name.")
+    if any(".data-00000-of-" in name or name == "saved_model.pb" for name in entries):
+        return FormatError(f"{folder.name} holds a TensorFlow checkpoint, which is not supported. Export its weights.")
     held = f"It holds {some(entries, 12)}" if entries else "It is empty, or cannot be listed"
     return NotFoundError(f"{folder.name} has no checkpoint in it. {held}.")
 
@@ -135,7 +152,7 @@ def _no_weights(folder: Folder, entries: Sequence[str]) -> Exception:
 def _left_out(folder: Folder, entries: Sequence[str], others: Sequence[str]) -> list[Finding]:
     subfolders = _subfolders_with_weights(folder, entries)
     groups = (
-        ("other weights", list(map(shard_set, others)), ""),
+        ("other weights", list(dict.fromkeys(map(shard_set, others))), ""),
         ("training state", [name for name in entries if _TRAINING_STATE.search(name)], ""),
         ("subfolders", subfolders, _history_hint(folder, subfolders)),
     )
@@ -163,4 +180,8 @@ def _open_pipeline(folder: Folder, entries: Sequence[str]) -> Checkpoint | None:
         config[name] = dict(part.config) or config[name]
     rest = [name for name in entries if name.removesuffix("/") not in components]
     pipeline = replace(files.join(parts, {}), config=config, folder=folder, absent=absent)
-    return files.with_findings(pipeline, _left_out(folder, rest, _candidates(folder, rest)))
+    # Only a model has a config.json; a scheduler's or a tokenizer's has another name.
+    hollow = [name for name, inside in subfolders.items() if name not in components and inside.find("config.json")]
+    message = "This component has a config.json but no weights, so its tensors are missing. Download or copy them."
+    missing = [Finding("warning", f"{name}/", message) for name in hollow]
+    return files.with_findings(pipeline, [*missing, *_left_out(folder, rest, _candidates(folder, rest))])

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,15 @@ from workbench.formats.model_folder import open_folder
 
 Options = Mapping[str, Any]
 NO_OPTIONS: Options = {}
+# Files that mean nothing alone, and stand for their folder.
+_PART_OF_FOLDER = re.compile(r".*\.distcp|(__\d+)?\.metadata|(_CHECKPOINT)?_METADATA|manifest\.ocdbt|model_index\.json")
 
 
 def open_checkpoint(
     source: Any, dtype: Any = None, shape: int | Sequence[int] | None = None, options: Options = NO_OPTIONS
 ) -> Checkpoint:
+    if isinstance(source, Iterator | Set):
+        source = _collected(list(source))
     is_path = isinstance(source, str | os.PathLike)
     if dtype is not None or shape is not None:
         found = locate(source, options) if is_path else []
@@ -40,6 +44,8 @@ def open_checkpoint(
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
         found = [place for item in source for place in locate(item, options)]
         return replace(open_located(found), name=some((public_url(os.fspath(item)) for item in source), 2))
+    if isinstance(source, list | tuple) and not source:
+        raise NotFoundError("The list of files is empty. If it comes from a glob, that matched nothing.")
     if memory.recognise(source):
         return memory.read(source)
     raise ArgumentError(
@@ -48,7 +54,17 @@ def open_checkpoint(
     )
 
 
+def _collected(items: list[Any]) -> Any:
+    """What `Path.glob()` or `named_parameters()` yields, as a list of files or a mapping."""
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return natural_sorted([os.fspath(item) for item in items])
+    return dict(items) if all(isinstance(item, tuple) and len(item) == 2 for item in items) else items
+
+
 def open_located(found: Sequence[File | Folder]) -> Checkpoint:
+    homes = [place.folder for place in found if isinstance(place, File) and _PART_OF_FOLDER.fullmatch(place.name)]
+    if len(homes) == len(found) and homes[0] and len({home.name for home in homes if home}) == 1:
+        return open_folder(homes[0])
     if len(found) == 1:
         return open_file(found[0]) if isinstance(found[0], File) else open_folder(found[0])
     if folders := [place.name for place in found if isinstance(place, Folder)]:
@@ -69,10 +85,16 @@ def locate(source: str | os.PathLike[str], options: Options = NO_OPTIONS) -> lis
     if not text or "\0" in text:
         raise NotFoundError(f"{text!r} is not a path.")
     text = os.path.expanduser(text)
-    paths = [text] if os.path.exists(text) else natural_sorted(glob.glob(text, recursive=True))
+    paths = [text] if os.path.exists(text) else natural_sorted(glob.glob(_as_pattern(text), recursive=True))
     if not paths:
         raise NotFoundError(_why_absent(text))
     return [LocalFolder(path) if os.path.isdir(path) else _local_file(path) for path in paths]
+
+
+def _as_pattern(text: str) -> str:
+    """Brackets in the name of a folder that exists are part of that name."""
+    folder = next((str(parent) for parent in Path(text).parents if os.path.isdir(parent)), "")
+    return os.path.join(glob.escape(folder), Path(text).relative_to(folder)) if glob.has_magic(folder) else text
 
 
 def _local_file(path: str) -> File:
@@ -84,6 +106,8 @@ def _why_absent(text: str) -> str:
     path = Path(text)
     if os.path.islink(path):
         return f"{text} is a link to {os.readlink(path)}, which does not exist."
+    if re.match(r"\w\w+:[/\\]", text):
+        return f"{text} does not exist. Give a URL as a string, with both slashes: pathlib.Path drops one."
     if glob.has_magic(text):
         return f"Nothing matches {text}."
     if os.path.isdir(path.parent) and (close := close_matches(path.name, os.listdir(path.parent))):

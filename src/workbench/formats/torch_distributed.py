@@ -66,7 +66,10 @@ def _read_item(source: ByteSource, name: str) -> Checkpoint:
     file = File(source, name)
     with reading():
         if not pytorch.recognise(file):
-            raise FormatError(f"{source.name} is not PyTorch data. The file is damaged: copy the whole folder again.")
+            raise FormatError(
+                f"{source.name} is not PyTorch data. If it was saved with SerializationFormat.SAFETENSORS, save it in "
+                "the default format; otherwise it is damaged, so copy the whole folder again."
+            )
         return pytorch.read(file, name)
 
 
@@ -80,6 +83,11 @@ def recognise_folder(folder: Folder) -> bool:
 
 
 def read_folder(folder: Folder) -> Checkpoint:
+    if folder.find(_INDEX) is None and folder.find(f"__0{_INDEX}"):
+        raise FormatError(
+            f"{folder.name} was saved with use_collectives=False, so each rank has an index of its own, which is not "
+            "supported. Load it with the same ranks, and save it without that option."
+        )
     if folder.find(_INDEX) is None:
         raise NotFoundError(
             f"{folder.name} has .distcp files but no {_INDEX}, which names their tensors. Either the save did not "

@@ -99,6 +99,12 @@ class Tree:
                 "torch.load(weights_only=False) would run them, so use that only on a file that you trust."
             )
             yield Finding("note", self.file.name, message)
+        if any(path.endswith((".DTensor", ".ShardedTensor")) for path in self._foreign):
+            message = (
+                "It holds tensors that were spread over ranks, so only this rank's slice of each is here. For the "
+                "whole model, gather the state dict before saving, or save with torch.distributed.checkpoint."
+            )
+            yield Finding("note", self.file.name, message)
         if self._unlisted:
             message = (
                 f"Left out, as a state dict leaves them out: {plural(self._unlisted, 'storage')} of buffers that are "

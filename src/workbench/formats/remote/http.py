@@ -127,6 +127,8 @@ class HttpFolder(Folder):
 
     def entries(self) -> list[str]:
         found = in_parallel(self.find, _USUAL_FILES, remote=True)
+        if not any(found):
+            super().find("config.json")  # if everything is refused, that is the cause to give
         return sorted(name for name, source in zip(_USUAL_FILES, found, strict=True) if source)
 
     def find(self, name: str) -> ByteSource | None:
@@ -146,12 +148,25 @@ class HttpFolder(Folder):
 def locate(url: str, options: Mapping[str, Any]) -> list[File | Folder]:
     if unknown := options.keys() - {"headers"}:
         raise ArgumentError(f'For HTTP, storage_options takes only "headers", not {sorted(unknown)}.')
+    headers = options.get("headers") or {}
+    if not isinstance(headers, Mapping) or not all(
+        isinstance(text, str) and text.isascii() and text.isprintable() for pair in headers.items() for text in pair
+    ):
+        raise ArgumentError(
+            'The "headers" in storage_options must map names to one line of ASCII each, as in {"Authorization": '
+            '"Bearer ..."}. A token read from a file may end in a line break.'
+        )
     try:
-        parts, headers = urlsplit(url), options.get("headers", {})
+        parts = urlsplit(url)
     except ValueError as error:
         raise ArgumentError(f"{public_url(url)} is not a valid URL: {error}.") from None
     parent, name = posixpath.split(parts.path)
-    source = HttpSource(url, headers) if name else None
+    try:
+        source = HttpSource(url, headers) if name else None
+    except NotFoundError as error:
+        if "." in name and "*" not in name:
+            raise
+        raise NotFoundError(f"{error} HTTP has no globs, and the URL of a folder must end in /.") from None
     if source is None or source.is_folder:
         return [HttpFolder(url, headers)]
     return [File(use_downloaded(source), unquote(name), HttpFolder(parts._replace(path=parent).geturl(), headers))]
