@@ -57,7 +57,7 @@ def test_zero3_placeholders_are_one_finding():
 
 @pytest.mark.parametrize(
     "repo",
-    ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small", "timm/resnet18.a1_in1k"],,
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small", "timm/resnet18.a1_in1k"],
 )
 def test_healthy_models_have_no_error_or_warning(repo):
     assert wb.open(needs.hub_model(repo)).check().query("severity != 'note'").empty
