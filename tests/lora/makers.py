@@ -1,6 +1,7 @@
 """Adapters for wb.example(), made with NumPy alone."""
 
 import json
+import struct
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -57,3 +58,18 @@ def assert_same_weights(found, expected, tolerance=1e-6):
     assert set(found) == set(expected)
     for name in expected:
         assert_close(found[name], np.asarray(expected[name]), tolerance)
+
+
+def ggla_bytes(rank, alpha, arrays):
+    data = struct.pack("<4I", 0x67676C61, 1, rank, alpha)
+    for name, array in arrays.items():
+        numbers = [array.ndim, len(name.encode()), int(array.dtype == np.float16), *array.shape[::-1]]
+        data += struct.pack(f"<{len(numbers)}i", *numbers) + name.encode()
+        data += bytes(-len(data) % 32) + array.tobytes()
+    return data
+
+
+def gguf_rows(matrix, heads):
+    """In each head of d rows, new row 2i is old row i, and new row 2i + 1 is old row d/2 + i."""
+    size = len(matrix) // heads
+    return matrix[[head * size + i // 2 + i % 2 * size // 2 for head in range(heads) for i in range(size)]]

@@ -1,13 +1,18 @@
 """`workbench convert`"""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import workbench as wb
 from workbench.cli import FAILED, OK
 from workbench.cli.output import add_json, print_json
-from workbench.core.errors import ArgumentError
+from workbench.core.errors import ArgumentError, warn
 from workbench.core.text import byte_size, plural, printable
+
+if TYPE_CHECKING:
+    from workbench.api.preview import Preview
+
+_ADAPTER_OPTIONS = ("scale", "base", "no_permute", "architecture", "merge")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overflow", choices=("error", "clamp", "keep"), help="for values that do not fit the dtype")
     parser.add_argument("--select", action="append", metavar="PATTERN", help="only these tensors; may be repeated")
     parser.add_argument("--dequantize", action="store_true", help="turn packed weights into ordinary ones first")
-    parser.add_argument("--format", help="safetensors, gguf, npz, npy, headerless or sbs, whatever the suffix")
+    parser.add_argument(
+        "--format", help="safetensors, gguf, npz, npy, headerless or sbs; for an adapter, peft, mlx, gguf or ggla"
+    )
     parser.add_argument("--profile", choices=("sd.cpp",), help="write only what stable-diffusion.cpp loads")
     parser.add_argument("--max-shard-size", metavar="SIZE", help="such as 2GB")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier target; never a source")
@@ -39,12 +46,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     tokenizer = gemma.add_mutually_exclusive_group()
     tokenizer.add_argument("--tokenizer", metavar="FILE", help="the tokenizer, where none is beside the weights")
     tokenizer.add_argument("--no-tokenizer", action="store_true", help="write the file without one")
+    lora = parser.add_argument_group("for a LoRA adapter")
+    lora.add_argument("--scale", type=float, help="the scale that it was trained with, where its files record none")
+    lora.add_argument("--base", metavar="MODEL", help="its base model, or that model's config.json")
+    lora.add_argument("--no-permute", action="store_true", help="keep the rows of q and k in the order they have")
+    lora.add_argument("--architecture", help="GGUF's name for the base's architecture, where there is no --base")
+    lora.add_argument("--merge", action="store_true", help="write the --base model with the adapter merged into it")
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.target is None and not arguments.dry_run:
         raise ArgumentError("Give a target to write, or --dry-run to see a preview.")
-    store = wb.open(arguments.source)
+    if arguments.merge:
+        store = _merged(arguments)
+    elif _names_an_adapter(arguments) or _stays_an_adapter(store := wb.open(arguments.source), arguments):
+        return _to_adapter(arguments)
     if arguments.dequantize:
         store = store.dequantize()
     if arguments.select:
@@ -52,6 +68,49 @@ def run(arguments: argparse.Namespace) -> int:
     if (arguments.format or (arguments.target or "").rpartition(".")[2]).lower() == "sbs":
         return _to_gemma(store, arguments)
     return _to_store(store, arguments)
+
+
+def _is_given(arguments: argparse.Namespace, name: str) -> bool:
+    return bool(value := getattr(arguments, name)) or isinstance(value, float)  # a scale may be 0
+
+
+def _names_an_adapter(arguments: argparse.Namespace) -> bool:
+    has_option = any(_is_given(arguments, name) for name in _ADAPTER_OPTIONS)
+    return has_option or (arguments.format or "").lower() in ("peft", "mlx", "ggla")
+
+
+def _stays_an_adapter(store: "wb.Store", arguments: argparse.Namespace) -> bool:
+    """An adapter's tensors are a plain store only where the target is a format that no adapter has."""
+    from workbench.lora.opening import is_adapter_alone
+
+    format = (arguments.format or (arguments.target or "").rpartition(".")[2]).lower()
+    is_plain = format != "gguf" if arguments.format else format in ("safetensors", "sft", "npz", "npy", "sbs")
+    return not is_plain and is_adapter_alone(store.checkpoint)
+
+
+def _merged(arguments: argparse.Namespace) -> "wb.Store":
+    refuse_options(arguments, ("architecture",), "--merge")
+    if arguments.base is None:
+        raise ArgumentError("--merge needs --base, the model to merge the adapter into.")
+    merged = wb.lora.open(arguments.source, arguments.scale).merge(arguments.base, permute=not arguments.no_permute)
+    for finding in merged.checkpoint.findings:
+        if finding.subject == merged.checkpoint.name:
+            warn(finding.message)
+    return merged
+
+
+def _to_adapter(arguments: argparse.Namespace) -> int:
+    others = ("overflow", "dequantize", "profile", "max_shard_size", "config", "dialect", "tokenizer", "no_tokenizer")
+    refuse_options(arguments, others, "an adapter, unless --merge is given")
+    adapter = wb.lora.open(arguments.source, arguments.scale)
+    if arguments.select:
+        adapter = adapter.select([name for pattern in arguments.select for name in adapter.select(pattern).names])
+    options = {name: getattr(arguments, name) for name in ("format", "base", "architecture", "overwrite")}
+    options |= {"dtype": _one_dtype(arguments, "An adapter", "float16"), "permute": not arguments.no_permute}
+    if arguments.dry_run:
+        return _report_preview(adapter.preview(arguments.target, **options), arguments)
+    saved = adapter.save(arguments.target, **options)
+    return report_saved(saved.store, arguments, saved.format)
 
 
 def _selected(store: "wb.Store", patterns: list[str]) -> "wb.Store":
@@ -65,7 +124,7 @@ def _selected(store: "wb.Store", patterns: list[str]) -> "wb.Store":
 
 def refuse_options(arguments: argparse.Namespace, names: tuple[str, ...], what: str) -> None:
     """An option that would do nothing is an error."""
-    if given := [f"--{name.replace('_', '-')}" for name in names if getattr(arguments, name)]:
+    if given := [f"--{name.replace('_', '-')}" for name in names if _is_given(arguments, name)]:
         raise ArgumentError(f"{', '.join(given)} cannot be used with {what}.")
 
 
@@ -79,6 +138,13 @@ def _dtypes(specs: list[str]) -> Any:
     return by_pattern | ({"*": bare[0]} if bare else {}) if pairs else bare[0]
 
 
+def _one_dtype(arguments: argparse.Namespace, what: str, example: str) -> Any:
+    dtype = _dtypes(arguments.dtype) if arguments.dtype else None
+    if isinstance(dtype, dict):
+        raise ArgumentError(f"{what} takes one --dtype, such as {example}, with no pattern.")
+    return dtype
+
+
 def _to_store(store: "wb.Store", arguments: argparse.Namespace) -> int:
     refuse_options(arguments, ("config", "dialect", "tokenizer", "no_tokenizer"), "any target but .sbs")
     if arguments.dtype:
@@ -88,7 +154,10 @@ def _to_store(store: "wb.Store", arguments: argparse.Namespace) -> int:
     options = {name: getattr(arguments, name) for name in ("format", "profile", "max_shard_size", "overwrite")}
     if not arguments.dry_run:
         return report_saved(store.save(arguments.target, **options), arguments)
-    preview = store.preview(arguments.target, **options)
+    return _report_preview(store.preview(arguments.target, **options), arguments)
+
+
+def _report_preview(preview: "Preview", arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(
             {name: getattr(preview, name) for name in ("ok", "nbytes", "free_bytes", "files", "findings", "table")}
@@ -100,9 +169,7 @@ def _to_store(store: "wb.Store", arguments: argparse.Namespace) -> int:
 
 def _to_gemma(store: "wb.Store", arguments: argparse.Namespace) -> int:
     refuse_options(arguments, ("overflow", "profile", "max_shard_size"), "a .sbs target")
-    dtype = _dtypes(arguments.dtype) if arguments.dtype else None
-    if isinstance(dtype, dict):
-        raise ArgumentError("A .sbs target takes one --dtype, such as sfp or bfloat16, with no pattern.")
+    dtype = _one_dtype(arguments, "A .sbs target", "sfp or bfloat16")
     plan = wb.gemma.plan(store, arguments.config, dialect=arguments.dialect)
     if not arguments.dry_run:
         tokenizer = False if arguments.no_tokenizer else arguments.tokenizer
@@ -114,11 +181,11 @@ def _to_gemma(store: "wb.Store", arguments: argparse.Namespace) -> int:
     return OK if plan.ready else FAILED
 
 
-def report_saved(saved: "wb.Store", arguments: argparse.Namespace) -> int:
+def report_saved(saved: "wb.Store", arguments: argparse.Namespace, format: str | None = None) -> int:
     table = saved.table
     nbytes, files = int(table["bytes"].sum()), sorted(set(table["file"]))
     if arguments.json:
-        facts = {"format": saved.format, "tensors": len(table), "bytes": nbytes, "files": files}
+        facts = {"format": format or saved.format, "tensors": len(table), "bytes": nbytes, "files": files}
         print_json({"target": arguments.target, **facts})
     else:
         shards = f" in {plural(len(files), 'file')}" if len(files) > 1 else ""

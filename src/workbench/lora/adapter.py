@@ -49,6 +49,11 @@ class Adapter:
         return self._lora.config
 
     @property
+    def names(self) -> list[str]:
+        """The adapted modules, then the tensors that were trained whole. Unlike `table`, this reads no value."""
+        return [*self._lora.updates, *self._lora.whole]
+
+    @property
     def store(self) -> Store:
         """The tensors as the file has them."""
         return Store(self._lora.checkpoint)
@@ -95,11 +100,7 @@ class Adapter:
         updates = {name: update for name, update in lora.updates.items() if name in kept}
         if not updates:
             raise ArgumentError("No adapted module matches. adapter.table lists them.")
-        whole = {
-            name: array
-            for name, array in lora.whole.items()
-            if name in kept or name.partition(".base_layer.")[0] in kept
-        }
+        whole = {name: array for name, array in lora.whole.items() if name in kept}
         return Adapter(replace(lora, updates=updates, whole=whole))
 
     def plot(self, value: str = "norm", *, executor: ExecutorLike = None) -> "Figure":

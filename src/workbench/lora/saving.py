@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from workbench.analysis.preview import Forecast, forecast
 from workbench.api import store
+from workbench.api.diff import diff
 from workbench.convert import atomic, streaming
 from workbench.convert.casting import cast_array
 from workbench.convert.save_target import Target
@@ -21,7 +22,7 @@ from workbench.core.errors import ArgumentError, NotFoundError, WorkbenchError, 
 from workbench.core.folders import Folder, read_json
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
-from workbench.core.text import public_url
+from workbench.core.text import public_url, some
 from workbench.formats.base import File
 from workbench.formats.ggla import GglaWriter
 from workbench.formats.gguf_writer import GgufWriter
@@ -82,7 +83,7 @@ def open_base(base: Any) -> Checkpoint:
 
 
 def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[SavePlan, Checkpoint]:
-    """Every file of the save, and the tensors as they will be written. No factor is read."""
+    """Every file of the save, and the tensors as they will be written. Nothing is written."""
     format = format_for(path, request.format, lora)
     lora.require_usable("saved")
     base = None if request.base is None else open_base(request.base)
@@ -90,6 +91,8 @@ def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[Save
     if base and len(base.listing):
         fit(lora, base).require()
         sources += base.listing.sources()
+    if format != "peft":
+        lora = _without_frozen_copies(lora, base)
     export = FORMATS[format].export(_in_terms_of(format, lora, base, request))
     arrays = {name: _as_written(name, array, format, request.dtype) for name, array in export.tensors.items()}
     written = Checkpoint(Listing.of(arrays), format, export.metadata, name=lora.title, extra=export.metadata)
@@ -101,6 +104,31 @@ def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[Save
     if export.config is not None:
         plan.files[CONFIG] = Layout.of_bytes(f"{to_json(export.config, 2)}\n".encode())
     return plan, written
+
+
+def _without_frozen_copies(lora: Lora, base: Checkpoint | None) -> Lora:
+    """Beside an adapted embedding or head, PEFT saves the base's own weight, in case it was resized or replaced.
+
+    Other formats have no place for it, so it is left out where the base is shown to have the same values.
+    """
+    copies = {name.replace(".base_layer.", "."): name for name in lora.whole if name.endswith(".base_layer.weight")}
+    if not copies:
+        return lora
+    if base is None or not len(base.listing) or any(dtype.kind == "block" for dtype in base.listing.dtypes):
+        raise ArgumentError(
+            f"{lora.title} holds whole weights ({some(copies, 2)}), which only PEFT can keep. They are usually "
+            "copies of the base's: pass base= (--base) with its unquantised weights, and they are left out if so."
+        )
+    found = naming.find_tensors(lora, copies, base)
+    sides: tuple[dict[str, LazyArray], ...] = ({}, {})
+    for name, own in found.items():
+        pair = lora.whole[copies[name]], base.listing[own]
+        narrower = min((array.dtype for array in pair), key=lambda dtype: dtype.bits)
+        for side, array in zip(sides, pair, strict=True):  # training often loads the base in another precision
+            side[copies[name]] = cast_array(array, narrower, "clamp")
+    status = diff(*(store.Store(Checkpoint(Listing.of(side), "memory")) for side in sides)).table["status"]
+    same = set(status.index[status == "same"])
+    return replace(lora, whole={name: array for name, array in lora.whole.items() if name not in same})
 
 
 def _in_terms_of(format: str, lora: Lora, base: Checkpoint | None, request: Request) -> Lora:
