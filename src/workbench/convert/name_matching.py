@@ -223,6 +223,9 @@ class _Search:
             return False
         if replaces and all(any(map(TASK_HEAD.search, pair)) for pair in pairs.items()):
             return len(kinds) > 2 and all_fit
+        lone_kind = replaces and len(kinds) == 1 and kinship(".".join(edit.old), ".".join(edit.new)) < 2
+        if lone_kind and self._has_look_alike(pairs):
+            return False
         if len(modules) > 1:
             return (
                 2 * trial.fitting >= len(pairs) or len(kinds) > (2 if replaces else 1) or not (replaces or edit.after)
@@ -232,6 +235,20 @@ class _Search:
         known = all(self.left[name] is not None for name in pairs)
         related = kinship(".".join(edit.old), ".".join(edit.new)) > 0
         return self.bold and all_fit and known and (related or len(pairs) > 1) and self._is_whole(pairs)
+
+    def _has_look_alike(self, pairs: Mapping[str, str]) -> bool:
+        """Whether another module beside either of these is left over with the same shape, under whatever name."""
+        pair = next(iter(pairs.items()))
+        if len({tuple(self._split(name)[0][-1:]) for name in pair}) == 1:
+            return False  # only what holds the module was renamed
+        for name, side in zip(pair, (self.left, self.missing), strict=True):
+            (segments, leaf), shape = self._split(name), side[name]
+            depth = max((at + 1 for at, part in enumerate(segments) if part.isdecimal()), default=0)
+            block = self.sep.join([*segments[:depth], ""])
+            alike = (self._split(other) for other in side if other.startswith(block) and side[other] == shape)
+            if depth and shape and any(kind == leaf and module != segments for module, kind in alike):
+                return True
+        return False
 
     def _is_whole(self, pairs: Mapping[str, str]) -> bool:
         """Whether a lone module and its partner have no tensor besides those that were paired."""

@@ -20,6 +20,7 @@ _VERDICTS = {
     "convert": ("note", "convert the file"),
     "harmless": ("ok", "harmless"),
 }
+_SHAPES = ("found", "expected")
 _TONE = "var(--wb-tone, var(--wb-accent))"
 _MARK = "font-weight:700;border-radius:3px;padding:0 2px;background:rgba(217,145,20,.28)"
 
@@ -58,6 +59,8 @@ def _kinds(case: Case, cause: Cause) -> pd.DataFrame:
     )
     if set(frame["in the model"]) == {"the same"}:
         frame = frame.drop(columns="in the model").rename(columns={"in the checkpoint": "name"})
+    if {edit.method for owner, edit in case.edits if owner is cause} == {"rename"}:
+        frame = frame.drop(columns=["found", "expected"])  # any difference there belongs to another cause
     return frame.astype({"tensors": int})
 
 
@@ -79,10 +82,9 @@ def marked_shape(shape: Shape | None, other: Shape | None) -> Html:
 
 def _shape_table(case: Case, cause: Cause) -> Html:
     frame = _kinds(case, cause)
-    found, wanted = frame["found"].tolist()[:_MOST_KINDS], frame["expected"].tolist()[:_MOST_KINDS]
-    shown = frame.assign(found=range(len(frame)), expected=range(len(frame))).astype(
-        {"found": object, "expected": object}
-    )
+    found, wanted = (list(frame.get(column, ())) for column in _SHAPES)
+    rows = {column: pd.Series(range(len(frame)), dtype=object) for column in _SHAPES if column in frame}
+    shown = frame.assign(**rows)  # each cell needs the other side's shape too, so it is given its row
 
     def name(text: str) -> Html:
         return tag("span", html.safe(text, _LONGEST_NAME), cls="wb-quiet" if text == "the same" else "wb-mono")
@@ -147,7 +149,7 @@ def text(case: Case, causes: Sequence[Cause], plan: Plan | None) -> str:
         ):
             lines += textwrap.wrap(printable(sentence, 1200), _TEXT_WIDTH, initial_indent="  ", subsequent_indent="  ")
         frame = _kinds(case, cause)
-        for column in ("found", "expected"):
+        for column in frame.columns.intersection(list(_SHAPES)):
             frame[column] = ["" if shape is None else shape_text(shape) for shape in frame[column]]
         lines.append(textwrap.indent(html.text_table(frame, _MOST_KINDS), "    "))
     if len(causes) > _MOST_CAUSES:

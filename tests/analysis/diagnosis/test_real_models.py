@@ -2,7 +2,6 @@
 
 import json
 import logging
-import random
 import traceback
 from functools import cache
 from itertools import combinations
@@ -83,7 +82,7 @@ DAMAGES = {
     "prefix": lambda state: renamed(state, ("", "_orig_mod.module.")),
     "nested": lambda state: {"state_dict": state, "epoch": 2},
 }
-PAIRS = random.Random(0).sample(list(combinations(DAMAGES, 2)), 66)
+PAIRS = list(combinations(DAMAGES, 2))
 
 
 @pytest.mark.parametrize("names", [*((name,) for name in DAMAGES), *PAIRS], ids=" + ".join)

@@ -1,5 +1,9 @@
+import warnings
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import workbench as wb
 from tests.models.diagnosing import assert_same, causes, partly_repaired, repaired, store
@@ -8,8 +12,10 @@ from tests.models.shapes import arrays, llama, renamed
 CONFIG = {"num_attention_heads": 4, "hidden_size": 32, "intermediate_size": 88, "num_hidden_layers": 2}
 
 
-def changed(*parts, shape, layers=(0, 1)):
-    return llama() | {f"model.layers.{n}.{part}.weight": shape for n in layers for part in parts}
+def changed(*parts, shape, layers=(0, 1), base=None):
+    return (llama() if base is None else base) | {
+        f"model.layers.{n}.{part}.weight": shape for n in layers for part in parts
+    }
 
 
 def fused(shapes):
@@ -42,6 +48,10 @@ def fused(shapes):
         (llama() | {f"model.layers.{n}.self_attn.q_proj.bias": (32,) for n in (0, 1)}, {("biases", "fix_config")}),
         (llama() | {"score.weight": (2, 32)}, {("unused head", "convert")}),
         (renamed(llama(), ("gate_proj", "w1"), ("up_proj", "w3")), {("perhaps renamed", "unknown")}),
+        (
+            renamed(llama(), ("input_layernorm", "self_attn.q_norm")) | changed("post_mlp_norm", shape=(32,), base={}),
+            {("perhaps renamed", "unknown"), ("unknown", "unknown")},
+        ),
         # No config value touches only these.
         (changed("self_attn.k_proj", shape=(8, 32)), {("unknown", "unknown")}),
         (changed("self_attn.k_proj", "self_attn.v_proj", shape=(8, 32), layers=[1]), {("unknown", "unknown")}),
@@ -137,3 +147,63 @@ def test_many_tensors_make_few_causes_and_a_small_display():
 def test_bad_input(call, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         call()
+
+
+def test_a_packed_checkpoint_is_dequantised_with_its_scales():
+    codes, scales = np.arange(8, dtype=np.int8).reshape(2, 4), np.array([[0.5], [2]], np.float32)
+    found = {"module.fc.weight": codes, "module.fc.weight_scale": scales}
+    diagnosis = wb.diagnose(found, {"fc.weight": (2, 4)})
+    assert causes(diagnosis) == {("packed quantisation", "fix_config"), ("prefix", "convert")}
+    assert_same(repaired(diagnosis, found), {"fc.weight": codes * scales})
+    assert causes(wb.diagnose(found, found)) == set()
+    assert causes(wb.diagnose({"module.fc.weight": codes * scales}, found)) == {("packed quantisation", "fix_config")}
+
+
+def test_layers_are_stacked_for_a_model_that_scans_them():
+    found = arrays({f"layers.{n}.{part}": (4, 2) for n in range(11) for part in ("a.weight", "b.weight")})
+    model = {f"layers.{p}": np.stack([found[f"layers.{n}.{p}"] for n in range(11)]) for p in ("a.weight", "b.weight")}
+    assert_same(repaired(wb.diagnose(found, model), found), model)
+
+
+def test_torchs_own_attention_has_a_known_layout():
+    model = arrays(
+        {f"attn.{p}_proj.{leaf}": shape for p in "qkv" for leaf, shape in (("weight", (4, 4)), ("bias", (4,)))}
+    )
+    found = {
+        f"attn.in_proj_{leaf}": np.concatenate([model[f"attn.{p}_proj.{leaf}"] for p in "qkv"])
+        for leaf in ("weight", "bias")
+    }
+    assert_same(repaired(wb.diagnose(found, model), found), model)
+    assert_same(repaired(wb.diagnose(model, found), model), found)
+
+
+def test_metas_names_come_with_another_row_order():
+    model = arrays({"model.layers.0.self_attn.q_proj.weight": (8, 3), "model.embed_tokens.weight": (5, 3)})
+    query, table = model.values()
+    found = {"layers.0.attention.wq.weight": query[[0, 2, 1, 3, 4, 6, 5, 7]], "tok_embeddings.weight": table}
+    assert_same(repaired(wb.diagnose(found, store(model, num_attention_heads=2)), found), model)
+    assert set(partly_repaired(wb.diagnose(found, model))) == set(found)
+
+
+def test_gemmas_norms_lose_the_one_that_gguf_added():
+    found = store({"blk.0.attn_norm.weight": np.full(4, 1.5, np.float32)}, model_type="gemma2")
+    model = {"model.layers.0.input_layernorm.weight": np.full(4, 0.5, np.float32)}
+    assert_same(repaired(wb.diagnose(found, model), found), model)
+
+
+@given(st.data())
+def test_whatever_is_wrong_every_misfit_is_listed_and_the_repair_runs(data):
+    model = llama(layers=1)
+    names = st.sampled_from(
+        [*model, "x.weight", "model.layers.1.mlp.up_proj.weight", "model.layers.mlp.up_proj.weight"]
+    )
+    shapes = st.lists(st.sampled_from([0, 1, 2, 16, 32, 88]), max_size=3).map(tuple)
+    found = model | data.draw(st.dictionaries(names, shapes, max_size=5))
+    found = {name: np.zeros(shape) for name, shape in found.items() if data.draw(st.integers(0, 9))}
+    diagnosis = wb.diagnose(found, model)
+    assert {name for name, values in found.items() if values.shape != model.get(name)} <= set(diagnosis.table.index)
+    assert repr(diagnosis) and diagnosis._repr_html_()
+    with warnings.catch_warnings(action="ignore"):
+        fixed = diagnosis.repair()
+    if diagnosis.unrepaired().empty:
+        assert dict(fixed.table["shape"]) == model

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from workbench.convert import wildcards
 from workbench.convert.name_matching import common_ends
 
-INDEX = re.compile(r"(?:(?<![^./])|(?<=layers_)|(?<=layer_)|(?<=blocks_)|(?<=block_))\d+(?![^./])")
+# A number that counts layers or experts. It starts with the digit and then looks back, which is much the faster.
+INDEX = re.compile(r"[0-9](?:(?<![^./].)|(?<=layers_.)|(?<=layer_.)|(?<=blocks_.)|(?<=block_.))[0-9]*(?![^./])")
 _SEGMENT = re.compile(r"[./]|[^./]+")
 _GLOB_MARK = re.compile(r"[*?\[]")
 _MOST_KINDS = 200  # past this, patterns save little and checking them is slow
@@ -64,7 +65,11 @@ def for_renaming(moves: Mapping[str, str], names: Collection[str]) -> dict[str, 
         for option in _renamings(old_kind, new_kind):
             if done.issuperset(members):
                 break
-            if option not in failed and (matched := _renames_rightly(*option, moves, names)):
+            if (
+                option not in failed
+                and option[0] not in mapping
+                and (matched := _renames_rightly(*option, moves, names, done))
+            ):
                 mapping[option[0]] = option[1]
                 done.update(matched)
             failed.add(option)
@@ -72,13 +77,13 @@ def for_renaming(moves: Mapping[str, str], names: Collection[str]) -> dict[str, 
     return mapping
 
 
-def _renames_rightly(old: str, new: str, moves: Mapping[str, str], names: Collection[str]) -> list[str]:
-    """The names that a pattern matches, if it moves each as wanted."""
+def _renames_rightly(old: str, new: str, moves: Mapping[str, str], names: Collection[str], done: set[str]) -> list[str]:
+    """The names that a pattern matches, if it moves each as wanted. Earlier patterns win those that are `done`."""
     if old.count("*") != new.count("*"):
         return []
-    matched = []
+    matched, template = [], new.replace("%", "%%").replace("*", "%s")
     for match in _matches(old, names):
-        if moves.get(match.string) != wildcards.fill(new, match.groups()):
+        if match.string not in done and moves.get(match.string) != template % match.groups():
             return []
         matched.append(match.string)
     return matched

@@ -13,8 +13,8 @@ _BUFFER = re.compile(
 )
 _CAUSAL_MASK = re.compile(r"(?<![^./])(attn|attention|crossattention)\.bias$")
 _TRAINING = re.compile(
-    r"^(\w*optim\w*|opt_state|\w*schedul\w*|\w*scaler|callbacks|loops|rng\w*|\w*rng_state\w*|epoch|(global_)?step"
-    r"|iter\w*|best_\w+|\w*loss|hyper_parameters)(?![^./])",
+    r"^(\w*optim\w*|opt_state|\w*schedul\w*|(grad|amp|loss)_scaler|callbacks|loops|rngs?|\w*rng_state\w*"
+    r"|hyper_parameters)(?![^./])|^(epoch|(global_)?step|iter(ation|_num)?|best_\w+|\w*loss|scaler\._?scale)$",
     re.I,
 )
 

@@ -131,8 +131,8 @@ def row_slice(case: Case) -> None:
         and any(len(c.shape) > 1 for c in changes)
     ):
         evidence = (
-            f"Every tensor has 1/{ranks} of its rows in the {'model' if in_model else 'checkpoint'} "
-            f"({min(first.sizes):,} of {max(first.sizes):,}) and all its columns, as one of {ranks} FSDP ranks holds it."
+            f"Each tensor has 1/{ranks} of its rows in the {'model' if in_model else 'checkpoint'} "
+            f"({min(first.sizes):,} of {max(first.sizes):,}) and all its columns, as on one of {ranks} FSDP ranks."
         )
         _close_slice(case, "FSDP slice", case.settle(changes), in_model, evidence)
 

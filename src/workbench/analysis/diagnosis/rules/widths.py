@@ -39,7 +39,10 @@ def _multiples(case: Case, sizes: Sizes, changes: Iterable[Change]) -> list[Chan
     """The changes in the same ratio, but for an MLP whose width the config sets by itself."""
     own = {entry[1] for key in roles.MLP_KEYS if (entry := case.setting(key))}
     return [
-        c for c in changes if c.ours * sizes[1] == c.theirs * sizes[0] and not (c.theirs in own and c.sizes != sizes)
+        c
+        for c in changes
+        if c.ours * sizes[1] == c.theirs * sizes[0]
+        and (c.theirs not in own or c.sizes == sizes or roles.ATTENTION.search(c.kind))
     ]
 
 
@@ -108,6 +111,13 @@ def _report_key_value_heads(case: Case, names: list[str], ours: int, theirs: int
     size, heads = roles.head_size(case), case.setting(*roles.HEADS_KEYS)
     key = (case.setting(*roles.KV_HEADS_KEYS) or roles.KV_HEADS_KEYS)[0]
     saved_heads, saved = case.saved_setting(*roles.HEADS_KEYS), case.saved_setting(*roles.KV_HEADS_KEYS)
+    if any(cause.name == "hidden width" for cause in case.causes.values()):  # then the heads may be of another size
+        evidence = (
+            f"k and v have {ours:,} rows in the checkpoint and {theirs:,} in the model, unlike the widths' ratio."
+        )
+        advice = f"Set {key} to {saved}." if saved else f"Take {key} and head_dim from the checkpoint's own config."
+        case.report("key/value heads", "fix_config", names, evidence, advice)
+        return
     # With the width fixed, more heads make each smaller, which shrinks k and v too.
     other = heads[1] * theirs // ours if heads and heads[1] * theirs % ours == 0 else None
     if size and heads and other and (ours % size or (saved_heads == other and saved == theirs // size)):
