@@ -16,8 +16,8 @@ from workbench.axera.prepare_files import CONFIG, VENDOR_TOKENIZER, Contents
 from workbench.axera.runtime import Runtime, files_section
 from workbench.convert.atomic import check_targets, local_path
 from workbench.core.checkpoint import Checkpoint
-from workbench.core.errors import ArgumentError, ExistsError, FormatError, WorkbenchError
-from workbench.core.folders import LocalFolder
+from workbench.core.errors import ArgumentError, ExistsError, FormatError, WorkbenchError, warn
+from workbench.core.folders import LocalFolder, read_json
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.sources import FileSource
@@ -41,7 +41,7 @@ def prepare(
     builder: str | None = None,
     parallel: int = 1,
     tokenizer_type: str | None = None,
-    config: Mapping[str, Any] | None = None,
+    config: Any = None,
     run: bool | None = None,
     pulsar2: str | os.PathLike[str] = "pulsar2",
     overwrite: bool = False,
@@ -64,7 +64,7 @@ def prepare(
     """
     target, checkpoint = local_path(folder), open_store(store).checkpoint
     if config is not None:
-        checkpoint = replace(checkpoint, config=settings.flat_config(config))
+        checkpoint = replace(checkpoint, config=_whole_config(config))
     model = settings.flat_config(checkpoint.config)
     _require_model(checkpoint, model)
     builder = builder or ("llm_build" if settings.family(model) == "gemma4" else "llm_build2")
@@ -109,9 +109,10 @@ class Prepared(Runtime):
         problems = [finding.message for finding in runtime_check.check(survey) if finding.severity == "error"]
         if old := [model.name for model in survey.models if before.get(model.name, 0) == after.get(model.name)]:
             problems.append(f"It did not write {some(old, 3)}, which an earlier run left.")
-        # A kind of layer that our own loop cannot run is no fault of the compiler's.
         if old or (problems and not (survey.post and len(survey.layers) == survey.count)):
             raise CompileError(f"Pulsar2 reported no error, but the folder is not complete. {problems[0]}")
+        if problems:
+            warn(printable(f"The model was compiled, but check() finds an error: {problems[0]}"))
         return self
 
     def _stamps(self) -> dict[str, int]:
@@ -132,6 +133,16 @@ class Prepared(Runtime):
         step = "Run this where Pulsar2 is installed, or call .compile() there:"
         body = html.tag("div", step), command, files_section(survey), *notes
         return html.page(self._title(), "AXERA runtime folder, not compiled yet", *body)
+
+
+def _whole_config(config: Any) -> Mapping[str, Any]:
+    """With its `text_config` still nested, as Pulsar2 must find it."""
+    if isinstance(config, str | os.PathLike):
+        path = Path(config).expanduser()
+        return read_json(FileSource(path / CONFIG if path.is_dir() else path))
+    if hasattr(config, "to_dict"):
+        return dict(config.to_dict())
+    return config if isinstance(config, Mapping) else settings.flat_config(config)
 
 
 def _require_model(checkpoint: Checkpoint, model: Mapping[str, Any]) -> None:
