@@ -176,16 +176,18 @@ def test_llama_cpp_applies_a_gguf_adapter_to_grouped_query_attention(tmp_path):
     tuned = train(model, tmp_path, target_modules=targets, **UNEVEN)
     base, adapter = write_llama_gguf(model, tmp_path / "base.gguf"), wb.lora.open(tmp_path / "adapter")
 
-    def error(name, **options):
-        adapter.save(tmp_path / f"{name}.gguf", base=base, **options)
-        words = ("--lora", tmp_path / f"{name}.gguf", "-p", "the cat", "--save-logits")
-        run("llama-debug", "-m", base, *words, "--logits-output-dir", tmp_path / name)
+    def error(name, *files):
+        run("llama-debug", *files, "-p", "the cat", "--save-logits", "--logits-output-dir", tmp_path / name)
         (ids,), (scores,) = (list((tmp_path / name).glob(pattern)) for pattern in ("*tokens.bin", "*base.bin"))
         expected = logits(tuned, [np.fromfile(ids, np.int32).tolist()])[0, -1]
         return abs(np.fromfile(scores, np.float32) - expected).max() / abs(expected).max()
 
-    assert error("right") < 0.005
-    assert error("unpermuted", permute=False) > 0.05
+    adapter.save(tmp_path / "right.gguf", base=base)
+    adapter.save(tmp_path / "unpermuted.gguf", base=base, permute=False)
+    adapter.merge(base).save(tmp_path / "merged-base.gguf")
+    assert error("right", "-m", base, "--lora", tmp_path / "right.gguf") < 0.005
+    assert error("unpermuted", "-m", base, "--lora", tmp_path / "unpermuted.gguf") > 0.05
+    assert error("merged", "-m", tmp_path / "merged-base.gguf") < 0.005
 
     run("llama-export-lora", "-m", base, "--lora", tmp_path / "right.gguf", "-o", tmp_path / "theirs.gguf")
     theirs = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "theirs.gguf").tensors}

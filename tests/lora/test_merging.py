@@ -73,6 +73,13 @@ def test_other_processes_give_the_same_bits(tmp_path):
         assert adapter.stats(executor=pool)["norm"].equals(adapter.table["norm"])
 
 
+def test_an_adapter_beside_its_base_is_not_copied_into_the_merge(tmp_path):
+    wb.example().save(write_peft(tmp_path / "run", factors()))
+    wb.lora.open(tmp_path / "run").merge(tmp_path / "run").save(tmp_path / "merged")
+    written = {path.name for path in (tmp_path / "merged").iterdir()}
+    assert {"config.json", "tokenizer.json"} <= written and "adapter_config.json" not in written
+
+
 def test_the_adapter_is_a_source_and_overflow_is_refused(tmp_path):
     adapter = wb.lora.open(write_peft(tmp_path, factors()))
     with pytest.raises(wb.WorkbenchError, match="never written over"):
@@ -91,18 +98,20 @@ def test_wrapping_does_not_matter(base, prefix):
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "count", "message"),
     [
-        (lambda base: base.drop("*.layers.[2-9].*"), "lacks 4 weights.*reaches layer 2.*has 2 layers"),
-        (lambda base: base.replace(f"{Q}.weight", np.ones((64, 64))), r"is \(64, 64\) and needs \(128, 128\)"),
-        (lambda base: base.transpose("*.down_proj.*"), "2 weights have another shape"),
-        (lambda base: {"conv.weight": np.ones(2)}, "another architecture"),
+        (lambda base: base.drop("*.layers.[2-9].*"), 4, "lacks 4 weights.*reaches layer 2.*has 2 layers"),
+        (lambda base: base.replace(f"{Q}.weight", np.ones((64, 64))), 1, r"is \(64, 64\) and needs \(128, 128\)"),
+        (lambda base: base.drop("*.layers.[1-9].*"), 8, "reaches layer 2.*has 1 layer"),
+        (lambda base: base.transpose("*.down_proj.*"), 2, "2 weights have another shape"),
+        (lambda base: {"conv.weight": np.ones(2)}, 8, "another architecture"),
     ],
 )
-def test_another_base_gets_a_diagnosis(tmp_path, base, edit, message):
+def test_another_base_gets_a_diagnosis(tmp_path, base, edit, count, message):
     adapter = wb.lora.open(write_peft(tmp_path, factors(), base_model_name_or_path="org/the-base"))
     with pytest.raises(wb.WorkbenchError, match=f"{message}.*org/the-base"):
         adapter.merge(edit(base))
+    assert len(adapter.diagnose(edit(base)).table) == count and adapter.diagnose(base).table.empty
 
 
 @pytest.mark.parametrize("dialect", ["peft", "mlx"])

@@ -12,8 +12,6 @@ from workbench.api import store
 from workbench.api.store import Store
 from workbench.api.tensor import Tensor
 from workbench.core import selection
-from workbench.core.arrays import zeros
-from workbench.core.dtypes import FLOAT32
 from workbench.core.errors import ArgumentError, UnknownNameError, warn
 from workbench.core.listing import Listing
 from workbench.core.names import close_matches
@@ -132,14 +130,13 @@ class Adapter:
     def diagnose(self, base: Any) -> "Diagnosis":
         """Why the adapter does not fit `base`: the weights that it needs, held against those that the base has."""
         from workbench.api.diagnosis import diagnose
+        from workbench.convert.alignment import shapes_of
         from workbench.lora.fitting import fit
         from workbench.lora.merging import unpacked
 
         laid = fit(self._lora, unpacked(store.open(base).checkpoint))
-        has = {name: laid.weight(name) for name in dict.fromkeys([*laid.updates, *laid.whole, *laid.misshapen])}
-        needs = has | {name: zeros(shape, FLOAT32) for name, shape in (laid.missing | laid.misshapen).items()}
-        shapes = {name: array.shape for name, array in needs.items()}
-        return diagnose(Store(replace(laid.base, listing=Listing.of(has), findings=())), shapes)
+        needs = shapes_of(laid.base.listing) | laid.missing | laid.misshapen
+        return diagnose(Store(laid.base), needs)
 
     def save(
         self,

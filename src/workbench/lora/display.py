@@ -46,7 +46,7 @@ def _totals(lora: Lora, table: pd.DataFrame) -> dict[str, str]:
 def _messages(lora: Lora) -> list[tuple[str, str]]:
     messages = [("warning", f"It can be viewed, but not merged or saved. {obstacle}") for obstacle in lora.obstacles]
     if not lora.has_scale:
-        advice = "Sizes are shown for a scale of 1. Pass scale= to merge or save."
+        advice = "Its table and plot are for a scale of 1. Pass scale= to merge or save."
         messages.append(("warning", f"The scale is unknown. {lora.why_no_scale} {advice}"))
     if lora.whole:
         messages.append(("note", f"It also holds {plural(len(lora.whole), 'whole tensor')}: {some(lora.whole, 4)}."))

@@ -112,7 +112,7 @@ def _without_unit_kernel(shape: Shape) -> Shape:
 
 def _with_experts_apart(lora: Lora, base: Checkpoint) -> Lora:
     """MLX stacks a layer's experts, and Hugging Face checkpoints store each one's weights apart."""
-    updates = {}
+    updates: dict[str, Update] = {}
     for module, update in lora.updates.items():
         template = module.replace(".switch_mlp.", ".experts.\0.")
         if update.kind == "experts" and template.replace("\0", "0") + ".weight" in base.listing:
@@ -167,8 +167,8 @@ def _diagnosis(result: Fit) -> Iterator[str]:
     yield f"{lora.title} does not fit {result.base.name or 'this base model'}."
     if missing := list(result.missing):
         yield f"The base lacks {plural(len(missing), 'weight')} that it changes ({some(missing, 3)})."
-        needed, present = _layer_count(missing), _layer_count(list(result.updates) and listing.names.tolist())
-        if needed > present > 0:
+        needed, present = _layer_count(missing), _layer_count(listing.names.tolist())
+        if needed > present and find_tensors(lora, {_LAYER.sub("0", name, count=1) for name in missing}, result.base):
             yield f"The adapter reaches layer {needed - 1}, and the base has {plural(present, 'layer')}."
         elif result.updates:
             yield "If those belong to another network, such as a text encoder, leave them out with adapter.select()."

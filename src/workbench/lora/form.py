@@ -120,7 +120,7 @@ class Lora:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and abs(float(min(abs(value), 1e300))) < 1e38  # type: ignore[type-var]
+    return isinstance(value, Real) and not isinstance(value, bool) and bool(abs(value) < 1e38)
 
 
 def stated_number(value: Any, what: str, where: str) -> float:

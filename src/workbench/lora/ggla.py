@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.core import layout
+from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.lora import form
 from workbench.lora.exporting import Export, at_scale, commonest, refuse, refuse_extras
@@ -52,7 +53,7 @@ def export(lora: Lora) -> Export:
     )
     rank, scale = commonest((each.rank, each.scale or 1) for each in lora.updates.values())
     alpha = min(max(round(scale * rank), 1), _LARGEST_ALPHA)
-    tensors, notes = {}, []
+    tensors, notes = dict[str, LazyArray](), []
     for module, update in lora.updates.items():
         even = at_scale(update, alpha / rank)
         # The loader added loraB · loraAᵀ to every weight alike, so an embedding's factors change places.

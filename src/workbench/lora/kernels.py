@@ -1,12 +1,29 @@
 """The Numba kernel that adds a low-rank update to a block of weights."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
 from workbench.core.dtypes import Array
 from workbench.core.simd import kernel, to_float
 
 RANKS_AT_ONCE = 8
-_COLUMNS = 1024  # this much of eight rows of `right` stays in the nearest cache
+_CACHED_VALUES = 1 << 16  # of `right`, which every row of weights goes through
+_MOST_COLUMNS = 1024
+
+
+@intrinsic
+def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, in one instruction where the processor has it."""
+
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        kind = arguments[0].type
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [kind], ir.FunctionType(kind, [kind] * 3))
+        return builder.call(function, arguments)
+
+    return a(a, a, a), build
 
 
 @kernel
@@ -16,9 +33,10 @@ def add_product(weights: Array, left: Array, right: Array, scale: float, sums: A
     Unlike BLAS, this adds in one order whatever the block's size, so a value is the same however it is read.
     """
     rows, columns = out.shape
-    for start in range(0, columns, _COLUMNS):
-        count = np.uint64(_COLUMNS if start + _COLUMNS < columns else columns - start)
-        at = np.uint64(start)
+    width = _CACHED_VALUES // left.shape[1] // 128 * 128 + 128
+    width = width if width < _MOST_COLUMNS else _MOST_COLUMNS
+    for start in range(0, columns, width):
+        at, count = np.uint64(start), np.uint64(width if start + width < columns else columns - start)
         for row in range(rows):
             for j in range(count):
                 sums[j] = 0
@@ -27,8 +45,9 @@ def add_product(weights: Array, left: Array, right: Array, scale: float, sums: A
                 l4, l5, l6, l7 = left[row, k + 4], left[row, k + 5], left[row, k + 6], left[row, k + 7]
                 for j in range(count):
                     c = at + j
-                    low = (l0 * right[k, c] + l1 * right[k + 1, c]) + (l2 * right[k + 2, c] + l3 * right[k + 3, c])
-                    high = (l4 * right[k + 4, c] + l5 * right[k + 5, c]) + (l6 * right[k + 6, c] + l7 * right[k + 7, c])
-                    sums[j] += low + high
+                    total = _multiply_add(l1, right[k + 1, c], _multiply_add(l0, right[k, c], sums[j]))
+                    total = _multiply_add(l3, right[k + 3, c], _multiply_add(l2, right[k + 2, c], total))
+                    total = _multiply_add(l5, right[k + 5, c], _multiply_add(l4, right[k + 4, c], total))
+                    sums[j] = _multiply_add(l7, right[k + 7, c], _multiply_add(l6, right[k + 6, c], total))
             for j in range(count):
                 out[row, at + j] = to_float(weights[row, at + j]) + scale * sums[j]

@@ -11,7 +11,7 @@ from workbench.convert.loading import require_whole
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.dtypes import FLOAT16, DType
-from workbench.core.errors import ArgumentError
+from workbench.core.errors import ArgumentError, NotFoundError
 from workbench.core.folders import Folder
 from workbench.core.listing import Listing
 from workbench.core.sources import ByteSource
@@ -19,7 +19,7 @@ from workbench.core.text import plural, some
 from workbench.lora import naming
 from workbench.lora.arrays import scaled, updated
 from workbench.lora.fitting import Fit, bias_name, fit
-from workbench.lora.form import Lora
+from workbench.lora.form import CONFIG, Lora
 
 _TOKENIZER_FILE = re.compile(r"tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template")
 
@@ -50,7 +50,10 @@ def merge(lora: Lora, base: Checkpoint, permute: bool) -> Checkpoint:
     merged = _with_ends_settled(laid, arrays, base, notes)
     name = f"{base.name or 'base'} + {lora.checkpoint.name or 'adapter'}"
     findings = (*base.findings, *(Finding("note", name, note) for note in notes))
-    return replace(merged, name=name, findings=findings)
+    folder = merged.folder
+    if folder and folder.find(CONFIG):
+        folder = _MergedFolder(folder, folder)
+    return replace(merged, name=name, findings=findings, folder=folder)
 
 
 def _changed(laid: Fit, permute: bool) -> dict[str, LazyArray]:
@@ -105,12 +108,12 @@ def _with_ends_settled(laid: Fit, arrays: dict[str, LazyArray], given: Checkpoin
         settings["vocab_size"] = tokens
         own = laid.lora.checkpoint.folder
         has_tokenizer = own is not None and any(map(_TOKENIZER_FILE.match, own.entries()))
-        folder = _WithTokenizer(folder, own) if folder and own and has_tokenizer else folder
+        folder = _MergedFolder(folder, own) if folder and own and has_tokenizer else folder
         whose = "comes from the adapter's folder" if folder is not base.folder else "is the base's, and lacks them"
         notes.append(f"The adapter has {tokens:,} tokens, unlike the base. The tokenizer {whose}.")
 
     changed = listing.with_arrays({listing.row(name): array for name, array in arrays.items() if name in listing})
-    if ends and stays_tied and ends.head in listing:
+    if ends and stays_tied and ends.head and ends.head in listing:
         rows = [listing.row(ends.table), listing.row(ends.head)]
         changed.ties[rows] = listing.ties[rows]
     added = Listing.of({name: array for name, array in arrays.items() if name not in listing})
@@ -124,18 +127,24 @@ def _with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Ma
     return {**config, **settings, **inner}
 
 
-class _WithTokenizer(Folder):
-    """The base's folder, with the tokenizer that was saved beside the adapter in place of its own."""
+class _MergedFolder(Folder):
+    """The base's side files, with the tokenizer of another folder.
 
-    def __init__(self, base: Folder, adapter: Folder) -> None:
-        self.base, self.adapter, self.name, self.remote = base, adapter, base.name, base.remote or adapter.remote
+    An adapter's config is left out: transformers would take a folder that has one for an adapter.
+    """
+
+    def __init__(self, base: Folder, tokenizer: Folder) -> None:
+        self.base, self.tokenizer = base, tokenizer
+        self.name, self.remote = base.name, base.remote or tokenizer.remote
 
     def entries(self) -> list[str]:
-        others = [name for name in self.base.entries() if not _TOKENIZER_FILE.match(name)]
-        return sorted([*others, *filter(_TOKENIZER_FILE.match, self.adapter.entries())])
+        others = [name for name in self.base.entries() if not _TOKENIZER_FILE.match(name) and name != CONFIG]
+        return sorted([*others, *filter(_TOKENIZER_FILE.match, self.tokenizer.entries())])
 
     def _source(self, name: str) -> ByteSource:
-        return (self.adapter if _TOKENIZER_FILE.match(name) else self.base).source(name)
+        if name == CONFIG:
+            raise NotFoundError(f"A merged model has no {CONFIG}.")
+        return (self.tokenizer if _TOKENIZER_FILE.match(name) else self.base).source(name)
 
     def _subfolder(self, name: str) -> Folder:
         return self.base.subfolder(name)

@@ -95,7 +95,7 @@ def export(lora: Lora) -> Export:
     refuse("MLX", "PEFT's DoRA on an embedding", by_column if uses_dora else [])
 
     rank, scale = max(each.rank for each in updates.values()), commonest(each.scale or 1 for each in updates.values())
-    tensors = {}
+    tensors: dict[str, LazyArray] = {}
     for module, update in updates.items():
         even = _at_rank(at_scale(update, scale), rank)
         named = {"lora_a": _turned(even.a), "lora_b": _turned(even.b), "m": even.magnitude}

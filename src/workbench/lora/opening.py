@@ -72,8 +72,8 @@ def _checkpoint(source: Any, options: Mapping[str, Any]) -> Checkpoint:
 
 
 def _config(source: Any, checkpoint: Checkpoint) -> tuple[dict[str, Any], ByteSource | None]:
-    if len(live := getattr(source, "peft_config", ())) == 1:
-        return next(iter(live.values())).to_dict(), None  # type: ignore[attr-defined]
+    if len(live := getattr(source, "peft_config", {})) == 1:
+        return next(iter(live.values())).to_dict(), None
     folder = checkpoint.folder
     if folder is None or checkpoint.format in ("gguf", "ggla"):
         return {}, None

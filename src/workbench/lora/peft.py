@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from workbench.core import layout
@@ -83,11 +84,14 @@ def _divisor(update: Update, config: Mapping[str, Any]) -> float:
     return math.sqrt(update.rank) if config.get("use_rslora") else update.rank
 
 
+@lru_cache(maxsize=1 << 16)  # a config may have one for each module, which is more than `re` keeps
+def _pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({key})$")
+
+
 def _setting(module: str, config: Mapping[str, Any], patterns: str, default: str) -> Any:
     try:
-        matches = (
-            value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module)
-        )
+        matches = (value for key, value in (config.get(patterns) or {}).items() if _pattern(key).match(module))
         return next(matches, config.get(default, 8))  # PEFT's default for both
     except (re.error, AttributeError) as error:
         raise FormatError(f"{patterns} in {CONFIG} should map regular expressions to numbers: {error}.") from None
@@ -137,7 +141,7 @@ def export(lora: Lora) -> Export:
         "PEFT", "plain LoRA beside DoRA", [name for name, each in updates.items() if uses_dora and not each.magnitude]
     )
 
-    tensors = {}
+    tensors: dict[str, LazyArray] = {}
     for module, update in updates.items():
         roles = "embedding_{}" if update.kind == "embedding" else "{}.weight"
         named = {roles.format("A"): update.a, roles.format("B"): update.b, "B.bias": update.bias}

@@ -28,14 +28,14 @@ from workbench.formats.ggla import GglaWriter
 from workbench.formats.gguf_writer import GgufWriter
 from workbench.formats.opening import locate
 from workbench.formats.safetensors_writer import SafetensorsWriter
-from workbench.formats.writing import Layout, to_json
+from workbench.formats.writing import Layout, Writer, to_json
 from workbench.lora import ggla, gguf, mlx, naming, peft
 from workbench.lora.fitting import find_ends, fit
 from workbench.lora.form import CONFIG, CONV1D, Lora
 from workbench.lora.merging import unpacked
 
 FORMATS = {"peft": peft, "mlx": mlx, "gguf": gguf, "ggla": ggla}
-_WRITERS = {"gguf": GgufWriter, "ggla": GglaWriter}
+_WRITERS: dict[str, type[Writer]] = {"gguf": GgufWriter, "ggla": GglaWriter}
 _DTYPES = {"ggla": (FLOAT32, FLOAT16), "peft": (FLOAT32, FLOAT16, BFLOAT16, FLOAT64)}
 _USUAL_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
 _HEAD = re.compile(r"(.*\.)?(lm_head|output)")
