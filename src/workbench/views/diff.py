@@ -102,12 +102,11 @@ def explorer(
     table: pd.DataFrame, names: Sequence[str], difference: Callable[[str], LazyArray], executor: ExecutorLike
 ) -> "Explorer":
     from workbench.views.widgets.explorer import Detail, Explorer
-    from workbench.views.widgets.store import html_heading
     from workbench.views.widgets.table import Table
 
     def detail(name: str) -> Detail:
         row = _compact(table.loc[[name]]).iloc[0]
-        head = html_heading(name, f"{row['shape']} {row['dtype']}")
+        head = html.heading(name, f"{row['shape']} {row['dtype']}")
         if pd.isna(row["differing"]):
             return Detail(
                 head, html.banner("note", f"This tensor is {row['status']}, so its values were not compared.")
@@ -118,5 +117,5 @@ def explorer(
         return Detail(head, side, array=difference(name))
 
     grid = Table(table, ["status", *MEASURES], tree="module", formats=_FORMATS, noun="tensor")
-    heading = html_heading("Diff", _subtitle(names))
+    heading = html.heading("Diff", _subtitle(names))
     return Explorer(grid, detail, lambda labels: table.loc[labels], heading=heading, executor=executor)

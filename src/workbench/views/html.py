@@ -39,11 +39,14 @@ def stylesheet() -> str:
     return " ".join((files(__package__) / "static.css").read_text(encoding="utf-8").split())
 
 
+def heading(title: object, subtitle: object) -> Html:
+    return tag("div", tag("b", title, cls="wb-title"), " ", tag("span", subtitle, cls="wb-quiet"), cls="wb-head")
+
+
 def page(title: object, subtitle: object, *body: Html | None) -> Html:
     """A whole display."""
-    heading = tag("div", tag("b", title, cls="wb-title"), " ", tag("span", subtitle, cls="wb-quiet"), cls="wb-head")
-    # Without the last two classes, a name such as $x$ would be typeset as maths.
-    return tag("div", tag("style", Html(stylesheet())), heading, *body, cls="wb tex2jax_ignore mathjax_ignore")
+    classes = "wb tex2jax_ignore mathjax_ignore"  # or a name such as $x$ would be typeset as maths
+    return tag("div", tag("style", Html(stylesheet())), heading(title, subtitle), *body, cls=classes)
 
 
 def facts(items: Mapping[str, object]) -> Html:

@@ -21,7 +21,7 @@ _STATISTICS = ["std", "abs_max", "nans", "infs", "zeros"]
 
 def tensor_detail(name: str, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> Detail:
     """A tensor's shape, statistics, histogram and heatmap."""
-    head = html_heading(name, tensor.facts_text(array))
+    head = html.heading(name, tensor.facts_text(array))
     drawing = tensor.shape_drawing(array.shape, labels)
     if why := array.why_unreadable:
         return Detail(head, tag("div", drawing, html.banner("note", f"The values cannot be read: {why}.")))
@@ -32,10 +32,6 @@ def tensor_detail(name: str, array: LazyArray, labels: Sequence[str], executor: 
         return tag("div", tensor.statistics(stats, array.size), tensor.histogram_chart(bins))
 
     return Detail(head, drawing, scanned, array, labels)
-
-
-def html_heading(title: object, subtitle: object) -> Html:
-    return tag("div", tag("b", title, cls="wb-title"), " ", tag("span", subtitle, cls="wb-quiet"), cls="wb-head")
 
 
 def store_explorer(
@@ -59,7 +55,7 @@ def store_explorer(
 
     figures = " · ".join(f"{value} {label}" for label, value in overview.totals(checkpoint).items())
     heading = tag(
-        "div", html_heading(checkpoint.name or "Store", figures), *overview.findings(checkpoint, "error", "warning")
+        "div", html.heading(checkpoint.name or "Store", figures), *overview.findings(checkpoint, "error", "warning")
     )
     table = Table(frame, columns, tree="module", noun="tensor", ordered=True)
     hint = "Click a tensor to see its statistics, histogram and heatmap."
