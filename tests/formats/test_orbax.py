@@ -1,14 +1,16 @@
 import json
+import pickle
 import shutil
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import workbench as wb
 from tests import needs
 from tests.formats.suite import FormatSuite, messages, open_damaged
-from workbench.formats import orbax
+from workbench.formats import orbax, zarr_chunks
 
 ocp = needs.package("orbax.checkpoint")
 serialization = needs.package("flax.serialization")
@@ -59,6 +61,41 @@ class TestSeparate(TestPooled):
         (path / "_METADATA").write_text(json.dumps(described))
         with pytest.raises(wb.WorkbenchError, match="points outside"):
             wb.open(path)
+
+
+@pytest.fixture
+def streamed(monkeypatch):
+    """Every chunk counts as large, and tensorstore may read none."""
+    needs.package("zstandard")
+    monkeypatch.setattr(zarr_chunks, "LARGE_BYTES", 0)
+    monkeypatch.delattr(orbax, "_ZarrArray")
+
+
+@pytest.mark.parametrize("chunk_bytes", [None, 5000])
+@pytest.mark.parametrize("options", [{}, {"use_zarr3": True}, {"use_ocdbt": False}])
+def test_large_chunks_are_streamed_in_any_order(tmp_path, streamed, options, chunk_bytes):
+    rng = np.random.default_rng(0)
+    tree = {"a": rng.random((60, 90), np.float32), "b": rng.random((20, 30, 40)).astype(ml_dtypes.bfloat16)}
+    save_args = dict.fromkeys(tree, ocp.SaveArgs(chunk_byte_size=chunk_bytes))
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)).save(tmp_path / "step", tree, save_args=save_args)
+    store = pickle.loads(pickle.dumps(wb.open(tmp_path / "step")))
+    for name, array in tree.items():
+        for _ in range(20):
+            box = tuple(slice(*sorted(rng.choice(size + 1, 2, replace=False))) for size in array.shape)
+            np.testing.assert_array_equal(store[name][box], array[box])
+    assert set(wb.diff(store, tree).table["status"]) == {"same"}
+
+
+@pytest.mark.parametrize("spoil", [lambda data: data[:-9], lambda data: data[3:], lambda data: data * 2])
+def test_a_damaged_large_chunk_is_an_error(tmp_path, streamed, spoil):
+    chunk = save(tmp_path, {"p": {"w": np.arange(999.0)}}, use_ocdbt=False) / "p.w" / "0"
+    earlier = wb.open(tmp_path / "step")["p/w"]
+    assert (earlier[5], earlier[2]) == (5, 2)
+    chunk.write_bytes(spoil(chunk.read_bytes()))
+    with pytest.raises(wb.WorkbenchError, match="Reopen"):
+        earlier[1]
+    with pytest.raises(wb.WorkbenchError, match="is damaged"):
+        wb.open(tmp_path / "step").stats()
 
 
 @pytest.mark.parametrize("options", [{}, {"use_zarr3": True}, {"use_zarr3": True, "use_ocdbt": False}])

@@ -1,6 +1,6 @@
 """Orbax folders: a zarr array for each leaf of a tree, pooled in an OCDBT store or each in a folder of its own.
 
-tensorstore reads the arrays. On disk a leaf's keys are joined with `.`; here they are joined with `/`.
+tensorstore reads the arrays, but for large chunks. On disk a leaf's keys are joined with `.`, and here with `/`.
 """
 
 import json
@@ -31,6 +31,7 @@ from workbench.core.tiles import Box, Shape
 from workbench.formats import files, flax, npy
 from workbench.formats.base import File
 from workbench.formats.rows import Rows
+from workbench.formats.zarr_chunks import Chunks
 
 _TREE, _STEP, _MANIFEST, _AGGREGATE = "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "checkpoint"
 _ARRAY_FILES = {".zarray": "zarr", "zarr.json": "zarr3"}
@@ -161,6 +162,16 @@ class _Tree:
         self.witness = _Witness(folder.path / first)
         base = {"driver": "file", "path": f"{folder.path.as_posix()}/"}
         self.base = {"driver": "ocdbt", "base": base} if self.is_pooled else base
+        self.chunks = Chunks(folder, self._pooled_places if self.is_pooled else None)
+
+    def _pooled_places(self) -> dict[str, str]:
+        """Where each large value lies. Orbax lets a node grow to 100 MB, so the root is nearly always the only one."""
+        tensorstore = _tensorstore()
+        with _explained(self.folder.name):
+            base = tensorstore.KvStore.open(self.base["base"]).result()
+            location = tensorstore.ocdbt.dump(base).result()["versions"][-1]["root"]["location"]
+            entries = tensorstore.ocdbt.dump(base, location).result()["entries"]
+        return {e["key"].decode(errors="replace"): e["indirect_value"] for e in entries if "indirect_value" in e}
 
     def checkpoint(self) -> Checkpoint:
         with _explained(self.folder.name):
@@ -249,6 +260,8 @@ class _Tree:
         dtype = npy.Header(shape, str(descr)[:40], False).dtype
         if dtype.kind == "opaque" or dtype.block_values > 1:
             return UnreadableArray(shape, dtype, dtype.why_unreadable or f"{dtype} in zarr is not supported")
+        if (streamed := self.chunks.array(path, zarr, shape, chunk, dtype)) is not None:
+            return streamed
         # Where every chunk was written, a missing one is an error and not zeros.
         may_omit = not self.described.get("store_array_data_equal_to_fill_value")
         spec = {"driver": _ARRAY_FILES[file], "kvstore": self.base, "path": path, "fill_missing_data_reads": may_omit}
