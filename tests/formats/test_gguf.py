@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests import needs
-from tests.formats.suite import FormatSuite
+from tests.formats.suite import FormatSuite, open_damaged
 from tests.models import llama_gguf
 from tests.models.llama_gguf import finish, quantize, write_llama
 from workbench.core import limits, tiles
@@ -190,6 +190,10 @@ def test_parts_from_llama_gguf_split_open_as_one(tmp_path, options):
         assert store.check(values=False).empty
         assert isinstance(peek(store.metadata, "tokenizer.ggml.tokens"), Field)
     assert store.stats().equals(whole.stats())
+    (tmp_path / "renamed").mkdir()
+    (tmp_path / "renamed" / "a.gguf").write_bytes(parts[0].read_bytes() + parts[1].read_bytes())
+    for source in (tmp_path / "renamed", tmp_path / "renamed" / "a.gguf"):
+        open_damaged(source, f"(?s)one of the {len(parts)} parts.*joined by cat")
     parts[-1].unlink()
     with pytest.warns(wb.WorkbenchWarning, match=f"{parts[-1].name} is missing"):
         assert len(wb.open(parts[0])) == 16

@@ -78,6 +78,8 @@ class TestExternalData(FormatSuite):
         data = path.with_name("a.data")
         data.write_bytes(data.read_bytes()[:1000])
         assert open_damaged(path, "a.data is truncated")["layers.10.weight"].numpy().any()
+        data.write_text("version https://git-lfs.github.com/spec/v1\n")
+        open_damaged(path, "a.data is a Git LFS pointer")
         data.unlink()
         open_damaged(path, "a.data is missing; put it beside a.onnx")
 
@@ -90,6 +92,13 @@ class TestExternalData(FormatSuite):
         store = open_damaged(tmp_path / "inner" / "a.onnx", "points outside")
         with pytest.raises(wb.WorkbenchError, match="points outside"):
             store["layers.10.weight"].numpy()
+
+
+def test_a_folder_whose_external_data_is_named_like_weights(tmp_path):
+    model = helper.make_model(graph([from_array(np.ones((40, 40)), "w")]))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
+    store = wb.open(tmp_path)
+    assert store["w"].numpy().all() and store.check().empty
 
 
 def test_constants_subgraphs_functions_and_metadata(tmp_path):

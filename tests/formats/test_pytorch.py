@@ -276,3 +276,11 @@ def test_many_tensors_of_every_rank_with_late_references(tmp_path):
     store = wb.open(tmp_path / "a.pt")
     assert_same_as_torch(store, state)
     assert store.checkpoint.listing.names[~store.checkpoint.listing.counted].tolist() == ["same"]
+
+
+@pytest.mark.parametrize("count", [9, 200_000])
+def test_bytes_after_the_zip_are_named(tmp_path, count):
+    torch.save({"w": torch.ones(3)}, tmp_path / "a.pt")
+    with open(tmp_path / "a.pt", "ab") as file:
+        file.write(bytes(count))
+    assert open_damaged(tmp_path / "a.pt", "trailing bytes")["w"].numpy().all()

@@ -63,17 +63,26 @@ def read_file(file: File) -> Checkpoint:
 
 def open_file(file: File) -> Checkpoint:
     """The file that a user named, with what belongs to it: its shards, and its config."""
-    if _is_index(file):
-        checkpoint = open_index(file)
-    else:
-        checkpoint = read_file(file)
-        shard = SHARD.fullmatch(file.name)
-        if shard and file.folder and checkpoint.metadata.get("split.count", 1) != 1:  # GGUF: any part names them all
-            checkpoint = open_numbered(file.folder, file.name)
-        elif shard and int(shard["count"]) > 1:
-            message = f"This is shard {int(shard['number'])} of {int(shard['count'])}. Open its folder for them all."
-            checkpoint = with_findings(checkpoint, [Finding("note", file.name, message)])
+    checkpoint = open_index(file) if _is_index(file) else open_part(file)
     return with_config(checkpoint) if stem_of(file.name) in STANDARD_STEMS else checkpoint
+
+
+def open_part(file: File) -> Checkpoint:
+    """A file that may be one of a set. Any part of a split GGUF stands for them all, and a shard says what it is."""
+    checkpoint, shard = read_file(file), SHARD.fullmatch(file.name)
+    parts = checkpoint.metadata.get("split.count") if checkpoint.format == "gguf" else None
+    if isinstance(parts, int) and parts > 1:
+        if shard and file.folder:
+            return open_numbered(file.folder, file.name)
+        message = (
+            f"This is one of the {parts:,} parts of a split model, so the others' tensors are missing. Put them all in "
+            f"one folder, under their own names, such as model-00001-of-{parts:05}.gguf."
+        )
+        return with_findings(checkpoint, [Finding("error", file.name, message)])
+    if shard and int(shard["count"]) > 1:
+        message = f"This is shard {int(shard['number'])} of {int(shard['count'])}. Open its folder for them all."
+        return with_findings(checkpoint, [Finding("note", file.name, message)])
+    return checkpoint
 
 
 def with_findings(checkpoint: Checkpoint, findings: Sequence[Finding]) -> Checkpoint:

@@ -138,9 +138,9 @@ def _check_padding(
         )
         findings.append(Finding("warning", file.name, message))
     if (extra := file.source.size - int(padded[-1])) > 0:
-        message = (
-            f"The file has {extra:,} trailing bytes after its last tensor. Every tensor is present. "
-            f"Save this store again, or cut the file to {padded[-1]:,} bytes."
-        )
+        advice = f"Every tensor is present. Save this store again, or cut the file to {padded[-1]:,} bytes."
+        if file.source.read(int(padded[-1]), min(extra, 4)) == b"GGUF":
+            advice = "They are another GGUF file. Parts of a split model cannot be joined by cat: keep them apart."
+        message = f"The file has {extra:,} trailing bytes after its last tensor. {advice}"
         findings.append(Finding("warning", file.name, message))
     return findings

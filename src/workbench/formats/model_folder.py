@@ -49,7 +49,7 @@ def open_folder(folder: Folder) -> Checkpoint:
     elif SHARD.fullmatch(chosen):
         checkpoint = files.open_numbered(folder, chosen)
     else:
-        checkpoint = files.read_file(File.inside(folder, chosen))
+        checkpoint = files.open_part(File.inside(folder, chosen))
     used = set(checkpoint.listing.files.tolist()) | {finding.subject for finding in checkpoint.findings}
     # Shards of an earlier save, with another count, passed for this index's own.
     stale = [name for name in entries if SHARD.fullmatch(name) and _family(name) == _family(chosen)]
@@ -68,12 +68,21 @@ def _candidates(folder: Folder, entries: Sequence[str]) -> list[str]:
         unknown = islice((name for name in names if not name.endswith(WEIGHT_SUFFIXES)), _MOST_PROBED)
         sources = {name: source for name in unknown if (source := folder.find(name))}
         weights += [name for name, source in sources.items() if registry.format_of(File(source, name, folder))]
+    if any(name.endswith(".onnx") for name in weights):
+        weights = [name for name in weights if not _is_external_data(folder, name)]
     shards = {index: _shards_of(folder, index, weights) for index in indexes}
     # An index whose shards were deleted, beside other weights, is a leftover.
     live = [index for index in indexes if shards[index] or not weights]
     indexed = {name for names in shards.values() for name in names}
     sets = {shard_set(name): name for name in reversed(weights) if name not in indexed}
     return natural_sorted([*live, *sets.values()])
+
+
+def _is_external_data(folder: Folder, name: str) -> bool:
+    """ONNX's raw values often go by a name such as weights.bin."""
+    if not name.endswith(".bin") or stem_of(name) == "pytorch_model" or not (source := folder.find(name)):
+        return False
+    return not registry.format_of(File(source, name, folder))
 
 
 def _shards_of(folder: Folder, index: str, weights: Sequence[str]) -> list[str]:

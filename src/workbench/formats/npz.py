@@ -63,7 +63,7 @@ def read(file: File) -> Checkpoint:
     if others := [member for member in archive.members if not _is_array(member) and not member.endswith("/")]:
         findings.append(Finding("note", file.name, f"Left out, as members that are not arrays: {some(others)}."))
     absent = dict.fromkeys(failed, f"its header in {file.name} cannot be read")
-    findings += npy.dtype_notes(headers)
+    findings += [*archive.warnings(file), *npy.dtype_notes(headers)]
     return Checkpoint(listing, "npz", _metadata(archive.comment), findings=tuple(findings), absent=absent)
 
 

@@ -14,7 +14,7 @@ from workbench.core.dtypes import DType
 from workbench.core.errors import FormatError, NotFoundError
 from workbench.core.sources import ByteSource, MemorySource
 from workbench.core.text import plural, printable, some
-from workbench.formats import onnx_fields, protobuf
+from workbench.formats import onnx_fields, protobuf, unknown
 from workbench.formats.base import File
 from workbench.formats.buffer import PastTheEnd
 from workbench.formats.onnx_fields import Attribute, Function, Graph, Model, Node, SparseTensor, Tensor
@@ -256,7 +256,9 @@ class _Walk:
             if folder is not None and location:
                 # A model that was opened from a list of files may go by its whole path.
                 beside = "" if self.file.name == self.file.source.name else posixpath.dirname(self.file.name)
-                return folder.source(posixpath.join(beside, folder.inside(location)))
+                found = File.inside(folder, posixpath.join(beside, folder.inside(location)))
+                why = unknown.placeholder(found)
+                return f"its external file {why.removesuffix('.')}" if why else found.source
         except NotFoundError:
             pass
         except FormatError:

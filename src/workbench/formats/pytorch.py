@@ -61,11 +61,13 @@ def _read_zip(file: File, tree: Tree, prefix: str) -> tuple[str, list[Finding]]:
         archive = zips.Archive(source, zips.salvage(source, sizes), damage)
         if (missing := sum(sizes.values()) - sum(_present(archive, name) for name in sizes)) > 0:
             damage += f" {missing:,} bytes of tensor data are missing."
+        else:
+            damage += " No tensor data is missing, so the cause may instead be trailing bytes."
     big_endian = top + "byteorder" in archive.members and archive.read(top + "byteorder", _FIRST_READ) == b"big"
     tree.add(pickle, prefix, _in_folder(archive, top + "data/"), big_endian)
     if top + "constants.pkl" in archive.members and (constants := parse("constants.pkl")).root:
         tree.add(constants, "CONSTANTS", _in_folder(archive, top + "constants/"), big_endian)
-    return damage, []
+    return damage, archive.warnings(file)
 
 
 def _present(archive: zips.Archive, member: str) -> int:

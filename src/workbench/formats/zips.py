@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from workbench.core import limits
+from workbench.core.checkpoint import Finding
 from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource
 from workbench.core.text import printable
@@ -42,8 +43,17 @@ class Member(NamedTuple):
 class Archive:
     """`damage` is a sentence on why the members had to be salvaged, or "" for a sound archive."""
 
-    def __init__(self, source: ByteSource, members: dict[str, Member], damage: str = "", comment: bytes = b"") -> None:
-        self.source, self.members, self.damage, self.comment = source, members, damage, comment
+    def __init__(
+        self, source: ByteSource, members: dict[str, Member], damage: str = "", comment: bytes = b"", trailing: int = 0
+    ) -> None:
+        self.source, self.members, self.damage, self.comment, self.trailing = source, members, damage, comment, trailing
+
+    def warnings(self, file: File) -> list[Finding]:
+        message = (
+            f"The file has {self.trailing:,} trailing bytes after its zip directory. Every tensor is present. "
+            f"Save this store again, or cut the file to {self.source.size - self.trailing:,} bytes."
+        )
+        return [Finding("warning", file.name, message)] if self.trailing else []
 
     def locate(self, name: str) -> tuple[ByteSource, int, int]:
         """A source that holds a member's bytes, their offset in it, and how many of them the archive has."""
@@ -151,6 +161,7 @@ def _from_directory(source: ByteSource) -> Archive:
     damaged = _NoDirectory("The file is truncated, or the zip directory at its end is damaged.")
     length, start, comment_length = struct.unpack_from("<IIH", tail, at + 12)
     end, comment = tail_start + at, tail[at + 22 : at + 22 + comment_length]
+    trailing = len(tail) - at - 22 - len(comment)
     if at >= 76 and tail.startswith(_LOCATOR64, at - 20) and tail.startswith(_END64, at - 76):
         length, start = struct.unpack_from("<QQ", tail, at - 76 + 40)
         end -= 76
@@ -173,7 +184,7 @@ def _from_directory(source: ByteSource) -> Archive:
             at = extra + extra_length + remark
     except struct.error:
         raise damaged from None
-    return Archive(source, members, comment=comment)
+    return Archive(source, members, comment=comment, trailing=trailing)
 
 
 def _widened(extra: bytes, *numbers: int) -> tuple[int, ...]:
