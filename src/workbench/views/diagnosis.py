@@ -53,7 +53,7 @@ def _kinds(case: Case, cause: Cause) -> pd.DataFrame:
     for (ours_kind, found, wanted, theirs_kind), names in groups.items():
         ours, theirs = names[0] if len(names) == 1 else (str(ours_kind), str(theirs_kind))
         rows.append((ours, found, wanted, "the same" if theirs == ours else theirs, len(names)))
-    rows.sort(key=lambda row: row[1] == row[2])
+    rows.sort(key=lambda row: (not (row[0] and row[3]), row[1] == row[2]))
     frame = pd.DataFrame(
         rows, columns=["in the checkpoint", "found", "expected", "in the model", "tensors"], dtype=object
     )
@@ -61,7 +61,7 @@ def _kinds(case: Case, cause: Cause) -> pd.DataFrame:
         frame = frame.drop(columns="in the model").rename(columns={"in the checkpoint": "name"})
     if {edit.method for owner, edit in case.edits if owner is cause} == {"rename"}:
         frame = frame.drop(columns=["found", "expected"])  # any difference there belongs to another cause
-    return frame.astype({"tensors": int})
+    return frame.loc[:, (frame.notna() & frame.ne("")).any()].astype({"tensors": int})
 
 
 def marked_shape(shape: Shape | None, other: Shape | None) -> Html:
@@ -82,7 +82,7 @@ def marked_shape(shape: Shape | None, other: Shape | None) -> Html:
 
 def _shape_table(case: Case, cause: Cause) -> Html:
     frame = _kinds(case, cause)
-    found, wanted = (list(frame.get(column, ())) for column in _SHAPES)
+    found, wanted = (list(frame.get(column, [None] * len(frame))) for column in _SHAPES)
     rows = {column: pd.Series(range(len(frame)), dtype=object) for column in _SHAPES if column in frame}
     shown = frame.assign(**rows)  # each cell needs the other side's shape too, so it is given its row
 

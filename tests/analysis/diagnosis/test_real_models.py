@@ -181,6 +181,26 @@ def test_torchs_errors(state, answer):
         assert causes(wb.diagnose(error=error)) == {answer}
 
 
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs", "answer"),
+    [
+        ("mlp_head.1.weight", (100, 8), (10, 8), {"class count"}),
+        ("layers.0.self_attn.k_proj.weight", (4, 16), (8, 32), {"hidden width"}),
+        ("layers.0.mlp.up_proj.weight", (50, 16), (88, 32), {"hidden width", "MLP width"}),
+        ("layers.0.self_attn.q_proj.weight", (20, 16), (16, 16), {"unknown"}),
+        ("embed_tokens.weight", (808,), (100, 32), {"FSDP slice"}),
+    ],
+)
+def test_an_error_about_one_tensor(name, ours, theirs, answer):
+    *path, leaf = name.split(".")
+    module = torch.nn.ParameterDict({leaf: torch.zeros(theirs)})
+    for segment in reversed(path):
+        module = torch.nn.ModuleDict({segment: module})
+    with pytest.raises(RuntimeError) as raised:
+        module.load_state_dict({name: torch.zeros(ours)})
+    assert set(wb.diagnose(error=raised.value).causes["cause"]) == answer
+
+
 def test_transformers_load_report(tmp_path, caplog):
     build(num_hidden_layers=12).save_pretrained(tmp_path)
     logger = logging.getLogger("transformers")

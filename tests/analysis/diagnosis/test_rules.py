@@ -1,5 +1,6 @@
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -152,6 +153,8 @@ def test_bad_input(call, message):
 def test_a_packed_checkpoint_is_dequantised_with_its_scales():
     codes, scales = np.arange(8, dtype=np.int8).reshape(2, 4), np.array([[0.5], [2]], np.float32)
     found = {"module.fc.weight": codes, "module.fc.weight_scale": scales}
+    assert len(partly_repaired(wb.diagnose(found, {"fc.weight": (2, 4)}))) == 2  # several schemes look like this
+    found = {"module.fc.weight": codes.astype(ml_dtypes.float8_e4m3fn), "module.fc.weight_scale": scales}
     diagnosis = wb.diagnose(found, {"fc.weight": (2, 4)})
     assert causes(diagnosis) == {("packed quantisation", "fix_config"), ("prefix", "convert")}
     assert_same(repaired(diagnosis, found), {"fc.weight": codes * scales})

@@ -15,7 +15,9 @@ VALUE = _segment("v", "v_proj", "value", "wv", "to_v", "v_lin", "attn_v")
 FUSED_QKV_NAMES = ("qkv_proj", "query_key_value", "qkv", "c_attn", "Wqkv", "wqkv", "W_pack", "to_qkv", "attn_qkv")
 FUSED_QKV = _segment(*FUSED_QKV_NAMES, "in_proj_weight", "in_proj_bias")
 ATTENTION = re.compile(rf"attn|attention|(?<![^./])o_proj|{QUERY.pattern}|{KEY.pattern}|{VALUE.pattern}", re.I)
-MLP = re.compile(r"mlp|ffn|feed_?forward|intermediate|DenseReluDense|experts?\b|\bff\b|(gate|up|down)_proj", re.I)
+MLP = re.compile(
+    r"mlp(?!_head)|ffn|feed_?forward|intermediate|DenseReluDense|experts?\b|\bff\b|(gate|up|down)_proj", re.I
+)
 NORM = re.compile(r"norm|(?<![^./])(ln|bn)(_?\w{1,4})?(?![^./])", re.I)
 POSITIONS = re.compile(r"(?<![a-z])(pos|wpe|positions?|positional)(?![a-z])", re.I)
 TABLE = re.compile(rf"emb|wte|(?<![^./])shared(?![^./])|relative_attention_bias|_tokens?\b|{POSITIONS.pattern}", re.I)

@@ -5,7 +5,8 @@ from math import prod
 
 from workbench.analysis.diagnosis.case import NEVER, Case, Edit, Verdict
 from workbench.analysis.diagnosis.roles import module_of
-from workbench.convert.packed import detect
+from workbench.convert.packed import dequantize, detect
+from workbench.core.errors import WorkbenchError
 from workbench.core.text import shape_text, some
 
 _CAUSE = "packed quantisation"
@@ -47,8 +48,18 @@ def packed_checkpoint(case: Case) -> None:
     stored, weight = next(iter(codes.items()))
     shapes = shape_text(listing[stored].shape), shape_text(packing.modules[weight])
     evidence += f" {listing[stored].dtype} {shapes[0]} holds a weight of {shapes[1]}."
-    edit = Edit("dequantize", [((*codes, *spent), tuple(codes.values()))], needs=NEVER if verdict == "harmless" else "")
+    refusal = "" if verdict == "harmless" else _why_not_dequantised(case)
+    needs = NEVER if refusal or verdict == "harmless" else ""
+    edit, evidence = Edit("dequantize", [((*codes, *spent), tuple(codes.values()))], needs=needs), evidence + refusal
     case.apply(case.report(_CAUSE, verdict, (), evidence, advice), edit, packing.modules)
+
+
+def _why_not_dequantised(case: Case) -> str:
+    try:
+        dequantize(case.found, None)  # lazy, so this only checks
+    except WorkbenchError as error:
+        return f" {error}"
+    return ""
 
 
 def packed_names(case: Case) -> None:

@@ -10,6 +10,10 @@ from workbench.core.text import plural
 Sizes = tuple[int, int]
 _KEY_OR_VALUE = re.compile(f"{roles.KEY.pattern}|{roles.VALUE.pattern}", re.I)
 _QUERY = re.compile(f"{roles.QUERY.pattern}|{roles.FUSED_QKV.pattern}", re.I)
+_HIDDEN_SIDE = (  # by axis
+    re.compile(r"\.(o_proj|out_proj|down_proj|fc2)\.weight$"),
+    re.compile(r"\.(self_attn\.[kv]_proj|q_proj|qkv_proj|gate_proj|up_proj|gate_up_proj|fc1)\.weight$"),
+)
 
 
 def _by_sizes(changes: Iterable[Change]) -> dict[Sizes, list[Change]]:
@@ -56,6 +60,8 @@ def hidden_width(case: Case) -> None:
             roles.NORM.search(change.kind) and len(change.shape) == 1 and not re.search(r"[qk]_\w*norm|bn", change.kind)
         )
     ]
+    if case.partial:  # an excerpt may show no table or norm, but a projection has that width on one side
+        widths += [change for change in changes if _HIDDEN_SIDE[change.axis > 0].search(change.kind)]
     for sizes in sorted(_by_sizes(widths), key=lambda sizes: -len(_by_sizes(changes)[sizes])):
         ours, theirs = sizes
         tables = _multiples(case, sizes, case.changes())
