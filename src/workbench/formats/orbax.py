@@ -46,7 +46,7 @@ def _first_process() -> int:
 
 
 def _tensorstore() -> ModuleType:
-    module = require("tensorstore", "Reading an Orbax checkpoint")
+    module = require("tensorstore", "Reading an Orbax checkpoint", "tensorstore zstandard")
     if _first_process() != os.getpid():  # it would abort the process
         raise ArgumentError(
             "tensorstore, which reads Orbax checkpoints, cannot run in a forked process. Leave out executor=, or "

@@ -1,7 +1,6 @@
 """The formats, in the order in which they are tried. Each module is imported when its turn comes."""
 
 import importlib
-import importlib.util
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -14,8 +13,7 @@ FOLDER_FORMATS = ("torch_distributed", "orbax")
 
 
 def _modules(names: tuple[str, ...]) -> Iterator[ModuleType]:
-    paths = (f"workbench.formats.{name}" for name in names)
-    return (importlib.import_module(path) for path in paths if importlib.util.find_spec(path))
+    return (importlib.import_module(f"workbench.formats.{name}") for name in names)
 
 
 def format_of(file: File, among: tuple[str, ...] = FILE_FORMATS) -> ModuleType | None:

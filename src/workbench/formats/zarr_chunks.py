@@ -1,6 +1,5 @@
 """Large zarr chunks as byte sources. tensorstore decodes a chunk as a whole, and one can hold gigabytes."""
 
-import importlib.util
 import tempfile
 import threading
 import weakref
@@ -120,7 +119,7 @@ class Chunks:
 
     def array(self, path: str, zarr: Mapping[str, Any], shape: Shape, chunk: Shape, dtype: DType) -> LazyArray | None:
         """An array of large, zstd-compressed chunks, all present. None for any other, which tensorstore then reads."""
-        if not shape or 0 in shape or 0 in chunk or not importlib.util.find_spec("zstandard"):
+        if not shape or 0 in shape or 0 in chunk:
             return None
         grid = [-(-size // side) for size, side in zip(shape, chunk, strict=True)]
         abreast, nbytes, encoding = prod(grid[1:]), prod(chunk) * dtype.block_bytes, _encoding(zarr, chunk)
