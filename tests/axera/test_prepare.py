@@ -15,7 +15,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import workbench as wb
-from tests import needs
+from tests import needs, server
 from tests.axera import standin
 from workbench.axera.layout import EMBEDDINGS_BIN, EMBEDDINGS_NPY
 
@@ -157,6 +157,25 @@ def test_the_compiler_is_given_the_store_as_it_was_edited(source, tmp_path):
     given = flags(wb.axera.prepare(edited, tmp_path, run=False))["--input_path"]
     assert given == str(tmp_path / "huggingface")
     assert wb.diff(store, given).table.query("status != 'same'").index.tolist() == [name]
+
+
+def test_a_remote_model_is_saved_for_the_compiler(source, tmp_path):
+    with server.serve(source) as running:
+        prepared = wb.axera.prepare(f"{running.url}/model.safetensors", tmp_path, run=False)
+    assert set(wb.diff(source, flags(prepared)["--input_path"]).table["status"]) == {"same"}
+    np.testing.assert_array_equal(prepared.embeddings()[" cat"], wb.open(source).embeddings()[" cat"])
+
+
+def test_a_gemma_4_with_other_towers(tmp_path):
+    shapes = {"embed_tokens": (9, 8), "embed_tokens_per_layer": (9, 24), "per_layer_model_projection": (24, 8)}
+    shapes["per_layer_projection_norm"] = (4,)
+    tensors = {f"model.language_model.{name}.weight": np.ones(shape, "f4") for name, shape in shapes.items()}
+    config = {"model_type": "gemma4", "text_config": {"model_type": "gemma4_text", "num_hidden_layers": 6}}
+    written = wb.axera.prepare(tensors, tmp_path, config=config, run=False).config
+    assert written["filename_post_axmodel"] == "gemma4_text_post.axmodel"
+    assert written["layer_types"] == ["sliding_attention"] * 5 + ["full_attention"]
+    assert (written["sliding_window"], written["hidden_size_per_layer_input"]) == (512, 4)
+    assert json.loads((tmp_path / "huggingface" / "config.json").read_text()) == config
 
 
 @pytest.mark.parametrize("builder", ["llm_build", "llm_build2"])

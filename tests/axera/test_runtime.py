@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests import server
 from tests.axera.axmodel_writer import layer_groups, post_groups, write_axmodel, write_hollow_folder
 from tests.formats.suite import corrupted
 from workbench.axera.layout import EMBEDDINGS_BIN, EMBEDDINGS_NPY, SIDE_FILES
@@ -86,9 +87,12 @@ FAULTS = {
     "cut embeddings": (cut(EMBEDDINGS_BIN, 2), "error embeddings: .*1,022 bytes"),
     "a cut layer": (cut(LAYER, 30), f"error {LAYER}: .*truncated"),
     "an empty layer": (lambda folder: (folder / LAYER).write_bytes(b""), f"error {LAYER}: "),
-    "hidden size": (rewrite(LAYER, layer_groups(24, 8)), f"error {LAYER}: The hidden size is 24 .* 2 other files: 16"),
+    "hidden size": (
+        rewrite(LAYER, layer_groups(24, 8)),
+        f"error {LAYER}: The hidden size is 24 .* 16 in 2 other files",
+    ),
     "cache width": (rewrite(LAYER, layer_groups(16, 4)), f"error {LAYER}: The KV cache's width is 4"),
-    "context": (rewrite(LAYER, layer_groups(16, 8, contexts=(31,))), rf"error {LAYER}: .* is 31\+1.*: 63\+1"),
+    "context": (rewrite(LAYER, layer_groups(16, 8, contexts=(31,))), rf"error {LAYER}: .* is 31\+1.*but 63\+1"),
     "no layer at all": (rewrite(LAYER, post_groups(16, 32)), f"error {LAYER}: .*a layer takes"),
     "post's input": (rewrite(POST, post_groups(24, 32)), f"error hidden size: .*16 in the layers, 24 in {POST}"),
     "post's output": (rewrite(POST, post_groups(16, 40)), f"error vocabulary: .*32 in the config, 40 in {POST}"),
@@ -96,8 +100,8 @@ FAULTS = {
     "vocabulary": (lambda folder: configure(folder, tokens_embed_num=33), r"error embeddings: .*\(33, 16\).*\n.*33 in"),
     "heads": (lambda folder: configure(folder, num_key_value_heads=2, head_dim=8), "error config: .*16 wide"),
     "no number": (lambda folder: configure(folder, tokens_embed_size="wide"), "error .*should be a whole number"),
-    "chips": (rewrite(LAYER, SOUND, chip="AX620E"), f"error {LAYER}: The chip is AX620E .*: AX650"),
-    "compilers": (rewrite(POST, post_groups(16, 32), compiler="6.0"), f"warning {POST}: .* is 6.0 .*: 5.1"),
+    "chips": (rewrite(LAYER, SOUND, chip="AX620E"), f"error {LAYER}: The chip is AX620E .*but AX650"),
+    "compilers": (rewrite(POST, post_groups(16, 32), compiler="6.0"), f"warning {POST}: .* is 6.0 .*but 5.1"),
     "template": (lambda folder: configure(folder, template_filename_axmodel="x_%d"), "warning config: .*x_%d"),
     "Fortran order": (
         lambda folder: np.save(folder / EMBEDDINGS_NPY, np.zeros((16, 32), "f4").T),
@@ -133,6 +137,20 @@ def test_gemma_4_needs_its_side_files_and_settings(gemma):
     for _, name in SIDE_FILES.values():
         (gemma / name).unlink()
         assert name in problems(gemma)
+
+
+def test_a_lost_last_layer_shows_in_the_side_files_where_the_config_has_no_count(gemma):
+    (gemma / "gemma4_text_p8_l2_together.axmodel").unlink()
+    assert "12 in the per-layer table, 8 in 2 layers of 4" in problems(
+        gemma, config={"hidden_size": 16, "hidden_size_per_layer_input": 4}
+    )
+
+
+def test_a_model_on_a_server(folder):
+    with server.serve(folder) as running:
+        model = wb.axera.open(f"{running.url}/{LAYER}")
+    assert model.table.equals(wb.axera.open(folder / LAYER).table)
+    assert model.path == f"{running.url}/{LAYER}"
 
 
 def test_embeddings_open_where_nothing_is_compiled(tmp_path):

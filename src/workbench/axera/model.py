@@ -83,9 +83,9 @@ class CompiledModel:
     def _headline(self) -> dict[str, str]:
         return {
             "chip": self.chip or "unknown",
-            "cores": str(self.cores or "unknown"),
+            "core" if self.cores == 1 else "cores": str(self.cores or "unknown"),
             "Pulsar2": self.compiler or "unknown",
-            "shape groups": f"{len(self.build.groups):,}",
+            "shape group" if len(self.build.groups) == 1 else "shape groups": f"{len(self.build.groups):,}",
             "in all": byte_size(self.source.size),
         }
 

@@ -46,7 +46,7 @@ def geometry(model: CompiledModel) -> Geometry | None:
     steps = tuple(sorted((rows, columns - rows) for _, rows, columns in masks))
     context = max((history for rows, history in steps if rows == 1), default=0)
     chunk, history = steps[-1] if steps[-1][0] > 1 else (0, 0)
-    return Geometry(hidden[-1], keys[-1], context, chunk, chunk + history, steps)
+    return Geometry(hidden[-1], keys[-1], context, chunk, min(chunk + history, context), steps)
 
 
 def check(survey: Survey) -> list[Finding]:
@@ -58,10 +58,10 @@ def check(survey: Survey) -> list[Finding]:
 def _outliers(values: Mapping[str, Hashable], severity: Severity, wording: str, advice: str) -> Iterator[Finding]:
     """A finding for each value but the commonest. `values` go by file name; `wording` has a place for one."""
     counts = Counter(value for value in values.values() if value is not None).most_common()
-    for value, count in counts[1:]:
+    for value, _ in counts[1:]:
         names = [name for name in values if values[name] == value]
-        usual = f"{plural(counts[0][1], 'other file')}: {counts[0][0]}"
-        message = f"{wording} is {value} in {some(names, 3) if count > 1 else names[0]}, against {usual}. {advice}"
+        usual = f"{counts[0][0]} in {plural(counts[0][1], 'other file')}"
+        message = f"{wording} is {value} in {some(names, 3)}, but {usual}. {advice}"
         yield Finding(severity, names[0], message)
 
 
@@ -75,8 +75,8 @@ def _builds(survey: Survey) -> Iterator[Finding]:
 
 
 def _sizes(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Finding]:
-    """The hidden size and the vocabulary, wherever they show. The embeddings were held against the config already."""
-    hidden, vocabulary = {}, {}
+    """Sizes that show in several files. Each table was held against the config when it was opened."""
+    hidden, vocabulary, width = {}, {}, {}
     if (table := survey.tables.get(EMBEDDINGS)) is not None:
         vocabulary["the embeddings"], hidden["the embeddings"] = table.shape
     if size := survey.stated(*settings.HIDDEN_KEYS):
@@ -86,13 +86,16 @@ def _sizes(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Find
     if sizes := [shapes.hidden for shapes in map(geometry, layers.values()) if shapes]:
         hidden["the layers"] = Counter(sizes).most_common(1)[0][0]
     if (projection := survey.tables.get("per-layer projection")) is not None:
-        hidden["the per-layer projection"] = projection.shape[-1]
+        width["the per-layer projection"], hidden["the per-layer projection"] = projection.shape
     if (per_layer := survey.tables.get("per-layer table")) is not None:
-        vocabulary["the per-layer table"] = per_layer.shape[0]
+        vocabulary["the per-layer table"], width["the per-layer table"] = per_layer.shape
+    if survey.layers and survey.per_layer_size:
+        width[f"{plural(survey.count, 'layer')} of {survey.per_layer_size}"] = survey.count * survey.per_layer_size
 
     if (post := survey.post) and not post.is_damaged:
         taken, given = shape_of(post, "input"), shape_of(post, "output")
-        if taken[:-1] == given[:-1] == (1, 1):
+        inputs = {port.name for port in post.build.ports if port.side == "input"}
+        if inputs == {"input"} and taken[:-1] == given[:-1] == (1, 1):
             hidden[post.name], vocabulary[post.name] = taken[-1], given[-1]
         else:
             ports = some(f"{port.name} {shape_text(port.shape)}" for port in post.build.ports)
@@ -102,7 +105,7 @@ def _sizes(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Find
             )
             yield Finding("error", post.name, message)
 
-    for subject, places in (("hidden size", hidden), ("vocabulary", vocabulary)):
+    for subject, places in (("hidden size", hidden), ("vocabulary", vocabulary), ("per-layer width", width)):
         if len(set(places.values())) > 1:
             listed = ", ".join(f"{size:,} in {place}" for place, size in places.items())
             yield Finding("error", subject, f"The {subject} is {listed}. Check that all come from the same model.")

@@ -25,7 +25,7 @@ class Survey:
         self.count = self.attempt("layers", lambda: layout.layer_count) or 0
         self.layers = self._layers()
         post = self.attempt("post model", layout.post)
-        self.post = post and self.attempt(post.name, partial(CompiledModel, post))
+        self.post = self.attempt(post.name, partial(CompiledModel, post)) if post else None
         self.findings += [finding for model in self.models for finding in model.findings()]
 
         self.per_layer_size = self.attempt("config", lambda: layout.per_layer_size) or 0

@@ -156,7 +156,7 @@ def _roles(nodes: Iterable[Fields]) -> dict[str, str]:
 
 def _suffixed_groups(nodes: Sequence[Fields], names: set[str]) -> dict[str, int]:
     """A node is shape group g when all its tensors are other tensors' names with `_g` added."""
-    groups = {}
+    groups: dict[str, int] = {}
     for node in nodes:
         own = names & {span.text() for side in (Node.INPUTS, Node.OUTPUTS) for span in node.spans(side)}
         matches = [match for match in map(_GROUP_SUFFIX.fullmatch, own) if match and match[1] in names]
