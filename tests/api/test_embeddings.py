@@ -53,6 +53,20 @@ def test_rows_by_id_text_list_slice_mask_or_table(emb):
     assert (" cat" in emb, " cats" in emb, 512 in emb, None in emb) == (True, False, False, False)
 
 
+def test_a_second_index_picks_columns(emb):
+    table = wb.example()[TABLE].numpy()
+    for key in np.s_[5, 3], np.s_[:, 0], np.s_[[1, 2], :4], np.array(3):
+        np.testing.assert_array_equal(emb[key], table[key], strict=True)
+    assert np.array_equal(emb[" cat", :4], emb[" cat"][:4])
+    assert np.array_equal(emb[" cat", " dog"], emb[[" cat", " dog"]])
+
+
+def test_groups_and_masks_name_the_same_rows_in_every_call(emb):
+    groups = {"a": [" cat", " dog"], "b": " red"}
+    assert list(emb.similarity(groups).index) == emb.neighbors(groups, 1)["query"].tolist() == ["␣cat", "␣dog", "␣red"]
+    assert emb.neighbors(emb.table["token"] == "␣cat", 1)["token"].tolist() == ["␣dog"]
+
+
 def test_several_queries_are_several_searches(emb):
     queries = [" cat", 300, emb[" red"], " king", " one"]
     found = emb.neighbors(queries, 3)
@@ -79,6 +93,12 @@ def test_analogies(emb, metric):
         (lambda emb: emb[512], "has 512 rows"),
         (lambda emb: emb[1.5], "an id or text"),
         (lambda emb: emb[" cats"], r"is 2 tokens, not one: ␣cat \(\d+\), s"),
+        (lambda emb: emb[1, 2, 3], r"give a list: emb\[\[1, 2\]\]"),
+        (lambda emb: emb[1, 128], "positions from 0 to 127"),
+        (lambda emb: emb[" cat":" dog"], "takes ids"),
+        (lambda emb: emb.search(5), "text in quotes"),
+        (lambda emb: emb.explore().find("a", "odd"), "Unknown flag"),
+        (lambda emb: emb.project([1, 2]).plot(color="red"), "not color="),
         (lambda emb: emb.neighbors(), "Give a query"),
         (lambda emb: emb.neighbors([]), "Give a query"),
         (lambda emb: emb.neighbors(1, 0), "from 1 up"),
@@ -157,6 +177,42 @@ def test_untrained_special_tokens_are_listed_by_their_text(tmp_path, how):
     assert set(emb.table.query("untrained")["flag"]) == {"special, untrained"}
     assert "<|eot_id|>" in messages(emb, "warning")
     assert "initialise those rows" in messages(emb, "warning")
+
+
+@pytest.mark.parametrize(("name", "flagged"), [("[unused{}]", 31), ("<extra_id_{}>", 0)])
+def test_a_loose_cloud_is_untrained_only_around_tokens_that_no_text_holds(tmp_path, name, flagged):
+    """Multilingual BERT's unused rows kept part of their random start. Flan-T5's sentinels are alike, but trained."""
+    table = noise(1030, 128)
+    table[999:] = 0.23 * table[999:] + 0.5 * table[0, ::-1]
+    emb = model_folder(tmp_path, {TABLE: table}, words(1000), list(map(name.format, range(30)))).embeddings()
+    assert emb.table.query("untrained")["id"].tolist() == list(range(999, 999 + flagged))
+
+
+def test_an_empty_pad_row_is_no_finding(tmp_path):
+    table = noise(10)
+    table[9] = 0
+    emb = model_folder(tmp_path, {TABLE: table}, words(9), ["<pad>"], pad_token_id=9).embeddings()
+    assert "<pad>" not in " ".join(emb.check()["message"])
+
+
+@pytest.mark.parametrize(
+    ("weights", "vocabulary", "found"),
+    [("onnx", ".", True), ("text_encoder_2", "tokenizer_2", True), ("run", ".", False)],
+)
+def test_the_tokenizer_of_weights_in_a_subfolder(tmp_path, weights, vocabulary, found):
+    for name in (weights, vocabulary):
+        (tmp_path / name).mkdir(exist_ok=True)
+    save_file({TABLE: noise(9)}, tmp_path / weights / "model.safetensors")
+    (tmp_path / vocabulary / "vocab.txt").write_text("\n".join(words(9)))
+    assert wb.open(tmp_path / weights).embeddings().token(3) == "w3" * found
+
+
+def test_ids_that_the_model_renumbers_are_refused(tmp_path):
+    """XLM-R puts <pad> among the first pieces, which moves every other token down a row."""
+    store = model_folder(tmp_path, {TABLE: noise(5)}, words(5), model_type="xlm-roberta")
+    with pytest.raises(wb.WorkbenchError, match="number the tokens anew.*tokenizer.json"):
+        store.embeddings(tokenizer=["<unk>", "<s>", "</s>", "▁a"])
+    assert store.embeddings(tokenizer=["<s>", "<pad>", "</s>", "<unk>", "▁a"]).id(" a") == 4
 
 
 def test_smooth_position_rows_are_not_taken_for_untrained():

@@ -23,10 +23,14 @@ _FADED = 0.25
 # within about 0.1 of its centre, and ordinary words beyond 0.6.
 _HUDDLED = 0.25
 _RADII, _LEAST_REACH, _MOST_REACH = 5, 0.15, 0.35  # a huddle reaches this many of its own radii, within these bounds
+_WIDEST_HUDDLE = 0.2  # in radius; Flan-T5's trained sentinels, which only resemble each other, have 0.23
 _SMALLEST_HUDDLE, _MOST_HUDDLES = 4, 4
+# Rows that kept some of their random start form a wider cloud, of radius 0.21 in multilingual BERT and 0.34 in RoBERTa.
+# Trained rows can be as alike as that, so only rows that no text can reach may mark one out.
+_WIDEST_CLOUD, _CLOUD_RADII = 0.4, 1.3
 _NARROWEST = 32  # in fewer dimensions, rows come that close by chance
 _SEEDS = 192
-RESERVED = re.compile(r"[<\[].*(?:unused|reserved|extra_id|placeholder|dummy)", re.I)
+RESERVED = re.compile(r"[<\[].*(?:unused|reserved|placeholder|dummy)", re.I)
 
 
 def row_table(
@@ -108,27 +112,47 @@ def _never_in_text(tokenizer: Tokenizer, padding: Array) -> Array:
 def _huddled(
     array: LazyArray, mean: Array, eligible: Array, ordinary: Array, suspects: Array, executor: ExecutorLike
 ) -> Array:
-    """The rows in a huddle. One is looked for among the `suspects` and among the rows nearest to the mean."""
+    """The rows in a huddle, or in the cloud that the `suspects` form."""
     from_mean = _distances(array, [mean], executor)
     spread = np.median(from_mean[ordinary])
     central = np.flatnonzero(eligible)[np.argsort(from_mean[eligible], kind="stable")[:_SEEDS]]
     unused = np.flatnonzero(suspects & eligible)
-    seeds = read_rows(array, np.union1d(central, unused[:: len(unused) // _SEEDS + 1])) - mean
+    unused = unused[:: len(unused) // _SEEDS + 1]
+    found = np.zeros(len(eligible), bool)
+    if not np.isfinite(spread):
+        return found
+    centres, radius = _huddles(read_rows(array, np.union1d(central, unused)) - mean, spread)
+    if centres:
+        reach = np.clip(_RADII * radius, _LEAST_REACH * spread, _MOST_REACH * spread)
+        found |= _distances(array, [mean + centre for centre in centres], executor) < reach
+    if len(unused) >= _SMALLEST_HUDDLE and not found[unused].all():
+        centre, radius = _centre_and_radius(read_rows(array, unused))
+        if radius < _WIDEST_CLOUD * spread:
+            found |= _distances(array, [centre], executor) < _CLOUD_RADII * radius
+    return found
+
+
+def _centre_and_radius(rows: Array) -> tuple[Array, float]:
+    centre = np.median(rows, axis=0)
+    return centre, float(np.median(np.linalg.norm(rows - centre, axis=1)))
+
+
+def _huddles(seeds: Array, spread: float) -> tuple[list[Array], float]:
+    """The centres of the tight groups among `seeds`, and the largest of their radii."""
     products = seeds @ seeds.T
     close = np.add.outer(products.diagonal(), products.diagonal()) - 2 * products < (_HUDDLED * spread) ** 2
     centres: list[Array] = []
-    radius = 0.0
-    while len(seeds) and len(centres) < _MOST_HUDDLES and np.isfinite(spread):
+    widest = 0.0
+    for _ in range(_MOST_HUDDLES if len(seeds) else 0):
         members = close[close.sum(axis=1).argmax()].copy()
         if members.sum() < _SMALLEST_HUDDLE:
             break
-        centre = np.median(seeds[members], axis=0)
-        centres.append(mean + centre)
-        radius = max(radius, float(np.median(np.linalg.norm(seeds[members] - centre, axis=1))))
+        centre, radius = _centre_and_radius(seeds[members])
+        if radius < _WIDEST_HUDDLE * spread:
+            centres.append(centre)
+            widest = max(widest, radius)
         close[:, members] = False
-    if not centres:
-        return np.zeros(len(eligible), bool)
-    return _distances(array, centres, executor) < np.clip(_RADII * radius, _LEAST_REACH * spread, _MOST_REACH * spread)
+    return centres, widest
 
 
 def equal_values(table: LazyArray, head: LazyArray, executor: ExecutorLike = None) -> bool:

@@ -1,6 +1,6 @@
 """From the ids, tokens and vectors that users give, to row numbers and query vectors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ def _is_id(item: Any) -> bool:
     return isinstance(item, int | np.integer) and not isinstance(item, bool)
 
 
-def is_one_token(item: Any) -> bool:
+def _is_one_token(item: Any) -> bool:
     return _is_id(item) or isinstance(item, str | bytes)
 
 
@@ -45,6 +45,7 @@ class Queries:
         self._rows, self._width = table.array.shape
 
     def tokenizer(self, text: object) -> Tokenizer:
+        """The tokenizer, in order to look up `text`."""
         if self._table.tokenizer is None:
             raise UnknownNameError(
                 f"{self._table.name!r} has no tokenizer, so {text!r:.60} cannot be looked up. Use ids, or give one: "
@@ -52,12 +53,18 @@ class Queries:
             )
         return self._table.tokenizer
 
+    def text(self, given: object) -> str:
+        if not isinstance(given, str):
+            raise ArgumentError(f"Give text in quotes, not {given!r:.60}. For the text of an id, use .token(id).")
+        return given
+
     def label(self, token: int) -> str:
         """A token's text, or its id where it has none."""
         return (self._table.tokenizer.shown(token) if self._table.tokenizer else "") or str(token)
 
     def id(self, token: Any) -> int:
-        if not is_one_token(token):
+        token = token if _is_one_token(token) else _plain(token)
+        if not _is_one_token(token):
             raise ArgumentError(f"A token is an id or text, not {token!r:.60}.")
         found = int(token) if _is_id(token) else self.tokenizer(token).token_id(token)
         if -self._rows <= found < self._rows:
@@ -71,14 +78,37 @@ class Queries:
         )
 
     def ids(self, tokens: Any) -> Array:
-        """The ids of one token, a list, a slice, a mask, or a table with an `id` column."""
+        """The ids of one token, a list, a slice, a mask, a table with an `id` column, or a dict of such groups."""
         if isinstance(tokens, slice):
-            return np.arange(self._rows)[tokens]
+            try:
+                return np.arange(self._rows)[tokens]
+            except (TypeError, ValueError):
+                raise ArgumentError(f"A slice of rows takes ids, as in [10:20], not {tokens!r:.60}.") from None
+        if isinstance(tokens, Mapping) and tokens:
+            return np.concatenate(list(map(self.ids, tokens.values())))
         tokens = _plain(tokens)
-        if isinstance(tokens, np.ndarray) and tokens.dtype == bool and tokens.shape == (self._rows,):
+        if self._is_mask(tokens):
             return np.flatnonzero(tokens)
-        several = isinstance(tokens, Iterable) and not is_one_token(tokens)
+        several = isinstance(tokens, Iterable) and not _is_one_token(tokens)
         return np.fromiter(map(self.id, tokens if several else [tokens]), np.int64)
+
+    def _is_mask(self, given: Any) -> bool:
+        return isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (self._rows,)
+
+    def read(self, key: Any) -> Array:
+        """The rows that `key` names. As in NumPy, a second index picks columns; but several texts are all rows."""
+        if isinstance(key, tuple) and not all(isinstance(part, str | bytes) for part in key):
+            try:
+                rows, columns = key
+                np.empty(self._width, bool)[columns]
+            except (IndexError, TypeError, ValueError):
+                raise BadIndexError(
+                    f"{key!r:.80} should be rows, and then positions from 0 to {self._width - 1}. "
+                    "For several rows, give a list: emb[[1, 2]]."
+                ) from None
+            return self.read(rows)[..., columns]
+        values = read_rows(self._table.array, self.ids(key))
+        return values[0] if _is_one_token(key) or getattr(key, "shape", None) == () else values
 
     def some_ids(self, tokens: Any, most: int | None = None) -> Array:
         ids = self.ids(tokens)
@@ -93,7 +123,9 @@ class Queries:
         given = _plain(given)
         if given is None:
             return [], False
-        if is_one_token(given) or not isinstance(given, Iterable):
+        if isinstance(given, slice | Mapping) or self._is_mask(given):
+            return self.ids(given).tolist(), True
+        if _is_one_token(given) or not isinstance(given, Iterable):
             return [self.id(given)], False
         items = given if isinstance(given, np.ndarray) else list(given)
         if all(np.isscalar(item) and not isinstance(item, str | bytes) for item in items):  # noqa: SIM102
@@ -101,7 +133,7 @@ class Queries:
                 return [self._vector(items)], False
         if isinstance(given, np.ndarray) and given.ndim == 2:
             return list(map(self._vector, given)), True
-        return [self.id(item) if is_one_token(item) else self._vector(item) for item in map(_plain, items)], True
+        return [self.id(item) if _is_one_token(item) else self._vector(item) for item in map(_plain, items)], True
 
     def _vector(self, given: Any) -> Array:
         try:

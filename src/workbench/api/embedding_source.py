@@ -16,7 +16,7 @@ from workbench.core.errors import ArgumentError, FormatError, UnknownNameError, 
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size, plural, printable, shape_text, short_count, some
-from workbench.formats.tokenizer import Tokenizer, find_tokenizer
+from workbench.formats.tokenizer import TEXT_ENCODER, Tokenizer, find_tokenizer, pipeline_tokenizer
 
 _KEPT_BYTES = 160 << 20  # a remote table up to this size is fetched once, and not for each search
 _MOST_PADDING = 1024  # for a matrix of no usual name to count as having a row a token
@@ -134,16 +134,17 @@ class TokenTable:
     def row_findings(self, table: pd.DataFrame) -> list[Finding]:
         """What the flags in `Embeddings.table` mean."""
         used = table[~table["padding"]]
-        special = used["special"] & (used["id"] != self.checkpoint.config.get("pad_token_id"))
+        special = used["special"]
+        untrained = used["untrained"] & (used["id"] != self.checkpoint.config.get("pad_token_id"))  # a pad is masked
         cases: tuple[tuple[Severity, Any, str], ...] = (
             ("error", table["nan"], "NaN or Inf in {}. It spreads to every output that uses the row: restore it."),
             (
                 "warning",
-                special & used["untrained"],
+                special & untrained,
                 "Special tokens are probably untrained in {}. Before a fine-tune relies on them, initialise those "
                 "rows (to the mean of the others, say), and train the embeddings and the head too.",
             ),
-            ("note", ~special & used["untrained"], "Probably untrained: {}. Text with them may give odd output."),
+            ("note", ~special & untrained, "Probably untrained: {}. Text with them may give odd output."),
             ("note", used["duplicate"], "Exact copies of another row: {}. The model cannot tell their tokens apart."),
         )
         findings = []
@@ -177,9 +178,9 @@ def open_table(checkpoint: Checkpoint, name: str | None, given: Any) -> TokenTab
 
 
 def _own_tokenizer(checkpoint: Checkpoint, name: str) -> Tokenizer | None:
-    component = re.match(r"text_encoder(_\d+)?\.", name)  # a diffusers pipeline keeps one for each text encoder
-    if component and checkpoint.folder and f"tokenizer{component[1] or ''}/" in checkpoint.folder.entries():
-        checkpoint = replace(checkpoint, folder=checkpoint.folder.subfolder(f"tokenizer{component[1] or ''}"))
+    component = re.match(rf"({TEXT_ENCODER})\.", name)
+    if component and checkpoint.folder and (folder := pipeline_tokenizer(checkpoint.folder, component[1])):
+        checkpoint = replace(checkpoint, folder=folder)
     try:
         return find_tokenizer(checkpoint)
     except FormatError as error:

@@ -9,8 +9,7 @@ import pandas as pd
 
 from workbench.analysis import embedding_rows, neighbours
 from workbench.analysis.projection import principal_components
-from workbench.analysis.row_scan import read_rows
-from workbench.api.embedding_queries import Queries, is_one_token
+from workbench.api.embedding_queries import Queries
 from workbench.api.embedding_source import TokenTable, open_table
 from workbench.core.checkpoint import Checkpoint, findings_table
 from workbench.core.dtypes import Array
@@ -69,9 +68,8 @@ class Embeddings:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Array:
-        """One token's row, or the rows of several, as float32 (float64 for wider types)."""
-        rows = read_rows(self._source.array, self._queries.ids(key))
-        return rows[0] if is_one_token(key) else rows
+        """One token's row, or the rows of several, as float32 (float64 for wider types). A tuple adds columns."""
+        return self._queries.read(key)
 
     def __contains__(self, token: object) -> bool:
         try:
@@ -116,7 +114,7 @@ class Embeddings:
         >>> wb.example().embeddings().tokenize(" the cats")["token"].tolist()
         ['␣the', '␣cat', 's']
         """
-        return self._frame(self._queries.tokenizer(text).encode(text))
+        return self._frame(self._queries.tokenizer(text).encode(self._queries.text(text)))
 
     def search(self, text: str) -> pd.DataFrame:
         """The tokens that contain `text` in any case, the closest match first: `id`, `token`.
@@ -124,7 +122,7 @@ class Embeddings:
         >>> wb.example().embeddings().search("pari")["token"].tolist()
         ['␣Pari', '␣Paris']
         """
-        exact = self._queries.tokenizer(text).find(text)
+        exact = self._queries.tokenizer(text).find(self._queries.text(text))
         as_typed, as_shown = visible(text.encode("utf-8", "backslashreplace")).casefold(), text.casefold()
         texts, lengths = self._folded
         matches = np.array([as_typed in shown or as_shown in shown for shown in texts])

@@ -1,7 +1,10 @@
 """Finding and loading a tokenizer: in a checkpoint's metadata, beside its weights, at a path, or as an object."""
 
 import os
+import posixpath
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,27 +12,72 @@ import pandas as pd
 
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, NotFoundError
-from workbench.core.folders import Folder
+from workbench.core.folders import Folder, LocalFolder
 from workbench.core.text import public_url, some
 from workbench.formats import files, tokenizer_files, tokenizer_gguf
 from workbench.formats.base import File
 from workbench.formats.opening import locate
 from workbench.formats.vocabulary import Tokenizer
 
-__all__ = ["Tokenizer", "find_tokenizer", "load_tokenizer", "tokenizer_in"]
+__all__ = ["TEXT_ENCODER", "Tokenizer", "find_tokenizer", "load_tokenizer", "pipeline_tokenizer", "tokenizer_in"]
 
 # The most complete first. XLM-R's sentencepiece.bpe.model is left out, since its ids are not the table's rows.
 FILE_NAMES = (
     *("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "tokenizer.spm", "spm.model"),
     *("sentencepiece.model", "vocab.txt"),
 )
+TEXT_ENCODER = r"text_encoder(?:_\d+)?"  # a component of a diffusers pipeline
+_EXPORT_FOLDERS = ("onnx", "openvino")  # a Hub repository keeps their tokenizer one folder up
+# These models number the pieces of their SentencePiece model anew.
+_RENUMBERING = ("xlm-roberta", "xlm-roberta-xl", "camembert", "mbart", "m2m_100", "nllb-moe", "xglm", "marian")
 
 
 def find_tokenizer(checkpoint: Checkpoint, given: Any = None) -> Tokenizer | None:
     """The tokenizer `given`, or else the checkpoint's own, or else the one beside it; None where there is none."""
     if given is not None:
-        return load_tokenizer(given)
-    return _in_metadata(checkpoint) or (tokenizer_in(checkpoint.folder) if checkpoint.folder else None)
+        return _in_row_order(load_tokenizer(given), checkpoint)
+    folder = checkpoint.folder
+    return _in_metadata(checkpoint) or ((tokenizer_in(folder) or _above(folder)) if folder else None)
+
+
+def _in_row_order(tokenizer: Tokenizer, checkpoint: Checkpoint) -> Tokenizer:
+    renumbers = checkpoint.config.get("model_type") in _RENUMBERING or tokenizer.name.endswith(
+        "sentencepiece.bpe.model"
+    )
+    if renumbers and list(tokenizer.pieces[:3]) == ["<unk>", "<s>", "</s>"]:
+        raise ArgumentError(
+            f"{tokenizer.name} has SentencePiece's own ids, but models of this kind number the tokens anew, so each "
+            "row would get another's text. Give the model's tokenizer.json, or its transformers tokenizer."
+        )
+    return tokenizer
+
+
+def pipeline_tokenizer(pipeline: Folder, text_encoder: str) -> Folder | None:
+    """The folder in which a diffusers pipeline keeps the tokenizer of one of its text encoders."""
+    name = text_encoder.replace("text_encoder", "tokenizer")
+    return pipeline.subfolder(name) if f"{name}/" in pipeline.entries() else None
+
+
+def _above(folder: Folder) -> Tokenizer | None:
+    """The tokenizer of weights that by custom have a subfolder to themselves."""
+    name = re.split(r"[/\\]", folder.name)[-1]
+    if name in _EXPORT_FOLDERS:
+        place = _parent(folder)
+    elif re.fullmatch(TEXT_ENCODER, name) and (pipeline := _parent(folder)):
+        place = pipeline_tokenizer(pipeline, name)
+    else:
+        return None
+    return tokenizer_in(place) if place else None
+
+
+def _parent(folder: Folder) -> Folder | None:
+    if isinstance(folder, LocalFolder):
+        return LocalFolder(folder.path.parent)
+    from workbench.formats.remote.hub import HubFolder
+
+    if isinstance(folder, HubFolder) and folder.address.path:
+        return replace(folder, address=folder.address._replace(path=posixpath.dirname(folder.address.path)))
+    return None
 
 
 def _in_metadata(checkpoint: Checkpoint) -> Tokenizer | None:

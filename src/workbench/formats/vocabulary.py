@@ -180,6 +180,8 @@ class Tokenizer:
         if len(split) < 2:
             raise UnknownNameError(f"{self.name} has no token {text!r:.80}.{hint} Search for one with .search(text).")
         parts = some((f"{self.shown(token)} ({token})" for token in split), 12)
+        if self.unknown in split:
+            raise UnknownNameError(f"{self.name} cannot spell all of {text!r:.80}, which becomes {parts}.{hint}")
         raise UnknownNameError(
             f"{text!r:.80} is {len(split):,} tokens, not one: {parts}.{hint} "
             "Choose one of them, or give their ids as a list."

@@ -9,7 +9,7 @@ from pandas.plotting import PlotAccessor
 
 from workbench.core.checkpoint import Finding
 from workbench.core.dtypes import Array
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import ArgumentError, WorkbenchError
 from workbench.core.text import number
 from workbench.views import html
 from workbench.views.html import Html, tag
@@ -36,15 +36,22 @@ class TokenFrame(pd.DataFrame):
 
 
 class _OwnPlot(PlotAccessor):
-    """pandas' `.plot`, except that a call with no arguments draws the table's own picture."""
+    """pandas' `.plot`, except that a call which names no kind or columns draws the table's own picture."""
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if arguments or options:
+        if arguments or options.keys() & {"kind", "x", "y"}:
             return super().__call__(*arguments, **options)
         from workbench.views import embedding_plots
 
         frame = self._parent  # type: ignore[attr-defined]
-        return (embedding_plots.scatter if isinstance(frame, Projection) else embedding_plots.matrix)(frame)
+        if unknown := options.keys() - {"title", "figsize"}:
+            raise ArgumentError(
+                f"This picture takes title= and figsize=, not {min(unknown)}=. Change the figure that it returns, "
+                "or name one of pandas' plots with kind=."
+            )
+        if frame.empty:
+            raise ArgumentError("The table is empty, so there is nothing to draw.")
+        return (embedding_plots.scatter if isinstance(frame, Projection) else embedding_plots.matrix)(frame, **options)
 
 
 class Projection(TokenFrame):

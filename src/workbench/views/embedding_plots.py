@@ -25,12 +25,18 @@ def _colours(name: str) -> Any:
     return matplotlib.colormaps[name].with_extremes(bad=NAN_COLOUR)
 
 
-def scatter(points: pd.DataFrame) -> Figure:
+def _titled_figure(title: str, size: tuple[float, float]) -> tuple[Figure, Any]:
+    figure, axes = new_figure(*size)
+    axes.set_title(label(title))
+    return figure, axes
+
+
+def scatter(points: pd.DataFrame, title: str = "", figsize: tuple[float, float] = (8, 5.2)) -> Figure:
     """A projection's first two components. Each point is labelled where there is room."""
     if not {"id", "token", "pc1", "pc2"} <= set(points.columns):
         raise ArgumentError("The plot needs the columns id, token, pc1 and pc2. Project onto two components or more.")
     points = points.dropna(subset=["pc1", "pc2"])
-    figure, axes = new_figure(8, 5.2)
+    figure, axes = _titled_figure(title, figsize)
     crowded = len(points) > 2000
     style: dict[str, Any] = {"s": 3 if crowded else 28, "alpha": 0.35 if crowded else 1, "linewidths": 0}
     groups = list(points.groupby("group", sort=False)) if "group" in points else [("", points)]
@@ -65,11 +71,11 @@ def _name_ticks(axis: Any, names: Sequence[object], **style: Any) -> None:
         axis.set_ticks(range(len(names)), [label(name, 24) for name in names], **style)
 
 
-def matrix(scores: pd.DataFrame) -> Figure:
+def matrix(scores: pd.DataFrame, title: str = "", figsize: tuple[float, float] | None = None) -> Figure:
     """A similarity matrix, with its numbers where they fit."""
     values, metric = scores.to_numpy(np.float64), scores.attrs.get("metric", "similarity")
     height, width = (min(1.6 + 0.42 * size, 10) for size in values.shape)
-    figure, axes = new_figure(width + 1.2, height)
+    figure, axes = _titled_figure(title, figsize or (width + 1.2, height))
     top = 1 if metric == "cosine" else np.abs(values[np.isfinite(values)]).max(initial=0) or 1
     limits = {"vmin": -top, "vmax": 0 if metric == "euclidean" else top}
     image = axes.imshow(values, _colours(SEQUENTIAL if metric == "euclidean" else DIVERGING), **limits)
