@@ -43,6 +43,12 @@ def test_a_plot_shows_an_escape_where_the_font_has_no_glyph(awkward, draw):
     assert {"<s>", r"\$x\$", r"\n", r"\u5317\u4eac"} <= {text.get_text() for text in figure.findobj(Text)}
 
 
+def test_a_title_or_size_keeps_the_tables_own_picture(awkward):
+    for table in (awkward.project(), awkward.similarity(range(6))):
+        figure = table.plot(title="Six", figsize=(5, 4))
+        assert (figure.axes[0].get_title(), figure.get_size_inches().tolist()) == ("Six", [5, 4])
+
+
 def test_labels_of_a_scatter_do_not_overlap():
     emb = wb.example().embeddings()
     figure = emb.project(emb.neighbors(" cat", 40)).plot()
@@ -88,3 +94,11 @@ def test_the_explorer_opens_on_rows_that_have_no_neighbours(table):
     explorer = wb.open({"w": table}).embeddings().explore()
     assert (explorer.selected, len(explorer.neighbors)) == (0, 0)
     explorer.close()
+
+
+def test_a_far_pinned_row_stays_off_the_map_of_the_neighbourhood():
+    emb = wb.example().embeddings()
+    explorer, ranked = emb.explore(" cat"), emb.neighbors(" cat", 500)["id"].tolist()
+    explorer.pin(ranked[30])
+    explorer.pin(ranked[-1])
+    assert [point["id"] for point in explorer._pictures.state["points"] if point["role"] == "pinned"] == [ranked[30]]

@@ -41,3 +41,9 @@ def test_what_does_not_fit_is_said():
 def test_bad_input_is_refused(arguments):
     with pytest.raises(wb.WorkbenchError):
         NumberFormats(*arguments)
+
+
+def test_the_widget_draws_what_q4_0_stores_for_the_whole_block():
+    block, kind = np.random.default_rng(0).normal(size=32).astype(np.float32), gguf.GGMLQuantizationType.Q4_0
+    drawn = NumberFormats(block).explore()._state["rounded"]
+    assert drawn == gguf.quants.dequantize(gguf.quants.quantize(block, kind), kind).tolist()

@@ -47,6 +47,11 @@ def as_float(value: float, name: str) -> Stored:
     return Stored(name, fields, stored, formula, flipped, np.unique(grid[np.isfinite(grid)]), bool(overflows))
 
 
+def rounded_block(block: Array, name: str) -> Array:
+    """Every value of a block, as Q8_0 or Q4_0 gives it back."""
+    return cast_array(MemoryArray(np.asarray(block, np.float32)), name, "clamp").values(tiles.whole((BLOCK,)))
+
+
 def in_block(block: Array, position: int, name: str) -> Stored:
     """The value at `position` when the block is stored as Q8_0 or Q4_0: a float16 scale, and a small integer each."""
     cast = cast_array(MemoryArray(np.asarray(block, np.float32)), name, "clamp")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from workbench.views.widgets.number_formats import NumberFormatsWidget
 
 _COLOURS = {"sign": PALETTE[3], "exponent": PALETTE[2], "mantissa": PALETTE[0], "code": PALETTE[1]}
-_LINE_WIDTH, _MOST_TICKS = 200, 110
+_LINE_WIDTH, _MOST_TICKS = 150, 90
 _BIT = "display:inline-block;width:9px;text-align:center;font:12px/20px var(--wb-mono);"
 
 
@@ -72,7 +72,9 @@ class NumberFormats:
 
     def _error(self, row: Stored) -> Html:
         if row.overflows or (self.value and not row.value):
-            return tag("b", "too large" if row.overflows else "becomes 0", style="color:var(--wb-error)")
+            return tag(
+                "b", "too large" if row.overflows else "becomes 0", style="color:var(--wb-error);white-space:nowrap"
+            )
         percent = np.format_float_positional(100 * self._share(row), 2, fractional=False, trim="-")
         return html.safe(f"{percent}%" if row.value != self.value else "exact")
 
@@ -102,7 +104,7 @@ class NumberFormats:
             "bits": list(map(_bits, rows)),
             "stored as": list(map(_meaning, rows)),
             "error": list(map(self._error, rows)),
-            "values that it can hold nearby": list(map(self._line, rows)),
+            "its values nearby": list(map(self._line, rows)),
         }
         fields = dict.fromkeys(name for row in rows for name in row.fields)
         key = (tag("span", name, style=f"{_tint(name)};padding:1px 6px;margin-right:4px") for name in fields)
@@ -131,13 +133,12 @@ def _bits(row: Stored) -> Html:
             "span", *cells, title=name, style=f"{_tint(name)};display:inline-block;padding:0 2px;margin-right:3px"
         )
 
-    return tag(
-        "span", *(field(*pair) for pair in row.fields.items()), style="white-space:nowrap", data_format=row.format
-    )
+    # Sixteen bits always fit on a line; in a narrow window float32's wrap, which keeps the error in sight.
+    return tag("div", *(field(*pair) for pair in row.fields.items()), style="min-width:166px", data_format=row.format)
 
 
 def _meaning(row: Stored) -> Html:
     formula, _, power = row.formula.partition("^")
     exponent = tag("sup", power.replace("-", "−")) if power else None
     below = tag("div", formula, exponent, cls="wb-quiet", style="font-size:11px")
-    return tag("div", tag("div", f"{row.value:.9g}", cls="wb-mono"), below, style="white-space:nowrap")
+    return tag("div", tag("div", f"{row.value:.9g}", cls="wb-mono", style="white-space:nowrap"), below)

@@ -12,35 +12,44 @@ const mono = (text) => make("b", "wb-mono", {}, text);
 const button = (text, onclick, more = {}) => make("button", "wb-button", { onclick, ...more }, text);
 const short = (value) => String(Number(value.toPrecision(3)));
 
-function bar(act) {
-  const search = make("input", "", { type: "search", spellcheck: false, "aria-label": "search" });
-  const flag = make("select", "", { "aria-label": "flag" });
-  const metric = make("select", "", { "aria-label": "metric", onchange: () => act("measure", metric.value) });
-  const [head, warnings, note, near] = ["wb-head", "", "wb-quiet", "wb-near"].map((cls) => make("div", cls));
+function head() {
+  const [title, warnings] = [make("div", "wb-head"), make("div")];
+  function draw(state) {
+    title.replaceChildren(make("b", "wb-title", {}, state.title), quiet(state.subtitle));
+    warnings.replaceChildren(...state.warnings.map((text) => make("div", "wb-banner wb-warning", {}, text)));
+  }
+  return [[title, warnings], draw];
+}
+
+function search(act) {
+  const box = make("input", "", { type: "search", spellcheck: false, "aria-label": "search" });
+  const [flag, note] = [make("select", "", { "aria-label": "flag" }), make("div", "wb-quiet")];
   let action = "find";
-  const send = oneAtATime(() => act(action, search.value, flag.value));
-  search.oninput = flag.onchange = () => ((action = "find"), send());
-  onKeys(search, { Enter: () => ((action = "open"), send()) });
-  const left = make("div", "", {}, make("div", "wb-bar", {}, search, flag), note);
-  const sides = make("div", "wb-halves", {}, left, make("div", "wb-bar", {}, near, metric));
+  const send = oneAtATime(() => act(action, box.value, flag.value));
+  box.oninput = flag.onchange = () => ((action = "find"), send());
+  onKeys(box, { Enter: () => ((action = "open"), send()) });
 
   function draw(state) {
-    head.replaceChildren(make("b", "wb-title", {}, state.title), quiet(state.subtitle));
-    warnings.replaceChildren(...state.warnings.map((text) => make("div", "wb-banner wb-warning", {}, text)));
-    search.placeholder = state.hint;
-    if (!flag.length) {
-      flag.append(new Option("all rows", ""), ...state.flags.map(([value, text]) => new Option(text, value)));
-      metric.append(...state.metrics.map((name) => new Option(name, name)));
-    }
-    metric.value = state.metric;
+    box.placeholder = state.hint;
+    if (!flag.length) flag.append(...[["", "all rows"], ...state.flags].map(([value, text]) => new Option(text, value)));
     note.textContent = state.note ?? "";
-    near.replaceChildren(...(state.why ? [quiet(state.why)] : [quiet("Nearest to "), mono(state.current ?? "")]));
   }
-  return [[head, warnings, sides], draw];
+  return [[make("div", "wb-bar", {}, box, flag), note], draw];
+}
+
+function near(act) {
+  const metric = make("select", "", { "aria-label": "metric", onchange: () => act("measure", metric.value) });
+  const title = make("div", "wb-near");
+  function draw(state) {
+    if (!metric.length) metric.append(...state.metrics.map((name) => new Option(name, name)));
+    metric.value = state.metric;
+    title.replaceChildren(...(state.why ? [quiet(state.why)] : [quiet("Nearest to "), mono(state.current)]));
+  }
+  return [[make("div", "wb-bar", {}, title, metric)], draw];
 }
 
 function row(act) {
-  const [head, key, numbers] = ["wb-chosen-token", "wb-key", "wb-numbers"].map((cls) => make("div", cls));
+  const [title, key, numbers] = ["wb-chosen-token", "wb-key", "wb-numbers"].map((cls) => make("div", cls));
   const summary = make("summary");
   const folded = make("details", "", {}, summary, numbers);
   let values = [];
@@ -59,7 +68,7 @@ function row(act) {
 
   function draw(state) {
     const pin = () => act(state.isPinned ? "unpin" : "pin", state.id);
-    head.replaceChildren(
+    title.replaceChildren(
       make("b", "wb-token wb-mono", {}, state.token || String(state.id)),
       quiet(state.facts),
       button("← Back", () => act("back"), { disabled: !state.canGoBack }),
@@ -70,7 +79,7 @@ function row(act) {
     summary.textContent = `${values.length < state.width ? "The first" : "Its"} ${grouped(values.length)} numbers`;
     fill();
   }
-  return [[head, folded, key], draw];
+  return [[title, folded, key], draw];
 }
 
 function neighbourhood({ size, points }, act) {
@@ -139,7 +148,7 @@ function render({ model, el }) {
       () => error.show(""),
       (failure) => error.show(failure.message),
     );
-  const [elements, draw] = { bar, row, pictures }[model.get("kind")](act);
+  const [elements, draw] = { head, search, near, row, pictures }[model.get("kind")](act);
   el.append(frame("wb-embeddings tex2jax_ignore mathjax_ignore", ...elements, error.element));
   const redraw = () => Object.keys(model.get("state")).length && draw(model.get("state"));
   model.on("change:state", redraw);

@@ -59,7 +59,9 @@ class EmbeddingExplorer(Panel):
         self._trail: list[int] = []
         self._neighbours = self._no_neighbours()
 
-        self._bar = _Part("bar", find=self.find, open=self._open, measure=self._measure)
+        head = _Part("head")
+        self._search = _Part("search", find=self.find, open=self._open)
+        self._near_bar = _Part("near", measure=self._measure)
         self._row = _Part("row", select=self.select, pin=self.pin, unpin=self.unpin, back=self._back)
         self._pictures = _Part("pictures", select=self.select)
         options: dict[str, Any] = {"filters": (), "ticks": False}
@@ -68,17 +70,18 @@ class EmbeddingExplorer(Panel):
         self._strips = Heatmap(height=220)
         for table in (self.matches, self._near):
             table.on_pick(self.select)
-        tables = Panel([self.matches, self._near], "wb-halves")
-        super().__init__([self._bar, tables, self._row, self._strips, self._pictures])
+        tables = Panel([Panel([self._search, self.matches]), Panel([self._near_bar, self._near])], "wb-halves")
+        super().__init__([head, tables, self._row, self._strips, self._pictures])
 
         rows, width = embeddings.shape
-        self._bar.state = {
+        head.state = {
             "title": printable(embeddings.name, 200),
             "subtitle": f"{rows:,} rows of {width:,} {embeddings.dtype} values",
+            "warnings": [message for severity, message in notes if severity != "note"],
+        }
+        self._search.state = {
             "hint": "Search by text or id" if embeddings.tokenizer else "Go to an id",
             "flags": [[flag, f"{flag} ({count:,})"] for flag in FLAGS if (count := self._rows[flag].sum())],
-            "metrics": METRICS,
-            "warnings": [message for severity, message in notes if severity != "note"],
         }
         self._histogram = _histogram(self._rows)
         self._show(self._first_token() if start is None else start)
@@ -112,9 +115,11 @@ class EmbeddingExplorer(Panel):
         self.set_trait("pinned", tuple(other for other in self.pinned if other != self._embeddings.id(token)))
         self._draw()
 
-    def find(self, text: str = "", flag: str = "") -> None:
+    def find(self, text: str | int = "", flag: str = "") -> None:
         """List the tokens that match `text` and have `flag`. Text that no token holds is shown as it splits."""
-        embeddings, note = self._embeddings, ""
+        if flag and flag not in FLAGS:
+            raise ArgumentError(f"Unknown flag {flag!r:.60}. Use one of {', '.join(FLAGS)}.")
+        embeddings, text, note = self._embeddings, str(text), ""
         ids = np.arange(0 if text else len(embeddings))
         if text and embeddings.tokenizer:
             ids = embeddings.search(text)["id"].to_numpy()
@@ -126,7 +131,7 @@ class EmbeddingExplorer(Panel):
         if flag:
             ids = ids[self._rows[flag].to_numpy()[ids]]
         self.matches.show(self._rows.take(ids))
-        self._bar.state = {**self._bar.state, "note": note}
+        self._search.state = {**self._search.state, "note": note}
 
     def _open(self, text: str, flag: str) -> None:
         self.find(text, flag)
@@ -168,7 +173,7 @@ class EmbeddingExplorer(Panel):
         self._near.show(self._listed())
         if self.matches.current != token:
             self.matches.picked = -1  # so that a click on that row counts again
-        self._bar.state = {**self._bar.state, "current": self._label(token), "metric": self._metric, "why": why}
+        self._near_bar.state = {"current": self._label(token), "metrics": METRICS, "metric": self._metric, "why": why}
         self.set_trait("selected", token)
         self._draw()
 
@@ -192,7 +197,9 @@ class EmbeddingExplorer(Panel):
 
     def _map(self) -> dict[str, Any]:
         """The neighbourhood's first two components, as positions in the picture."""
-        ids = list(dict.fromkeys([*self._in_view(), *self._neighbours["id"].head(_PLOTTED).tolist()]))
+        # A pinned row from elsewhere is left out: its shadow on this plane would pass for a near neighbour.
+        near = self._neighbours["id"].tolist()
+        ids = [self.selected, *near[:_PLOTTED], *(token for token in near[_PLOTTED:] if token in self.pinned)]
         points = self._embeddings.project(ids, min(2, self._embeddings.shape[1]))
         explained = sum(points.attrs["explained"])
         points = points.reindex(columns=["id", "pc1", "pc2"], fill_value=0.0).dropna()

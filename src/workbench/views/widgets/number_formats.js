@@ -24,17 +24,19 @@ function render({ model, el }) {
   };
 
   function draw() {
-    const { picture: markup, values, at } = model.get("_state");
+    const { picture: markup, values, rounded, at } = model.get("_state");
     picture.innerHTML = markup;
     input.value = Number(values[at].toPrecision(9));
     const largest = Math.max(...values.map(Math.abs)) || 1;
     const columns = values.map((value, position) => {
       const stem = make("span");
       Object.assign(stem.style, { height: `${(50 * Math.abs(value)) / largest}%`, [value < 0 ? "top" : "bottom"]: "50%" });
+      const dot = make("i");
+      dot.style.top = `${50 - (50 * rounded[position]) / largest}%`;
       const about = { title: String(value), "aria-label": `value ${position}`, "aria-pressed": position === at };
-      return make("button", "", { ...about, onclick: () => send("choose", { position }) }, stem);
+      return make("button", "", { ...about, onclick: () => send("choose", { position }) }, stem, dot);
     });
-    block.replaceChildren(...columns, make("span", "wb-quiet", {}, "The block: click a value."));
+    block.replaceChildren(...columns, make("span", "wb-quiet", {}, "Click a value. Each dot is what Q4_0 stores."));
     block.hidden = values.length < 2;
   }
 

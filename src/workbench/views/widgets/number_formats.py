@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import traitlets
 
+from workbench.analysis.number_formats import BLOCK, rounded_block
 from workbench.views.widgets.base import Answering, script
 
 if TYPE_CHECKING:
@@ -26,7 +27,14 @@ class NumberFormatsWidget(Answering):
 
     def _show(self, formats: "NumberFormats") -> dict[str, Any]:
         self.formats = formats
-        self._state = {"picture": str(formats.picture()), "values": formats.values.tolist(), "at": formats.position}
+        values = formats.values
+        rounded = rounded_block(values, "Q4_0").tolist() if len(values) == BLOCK else []
+        self._state = {
+            "picture": str(formats.picture()),
+            "values": values.tolist(),
+            "rounded": rounded,
+            "at": formats.position,
+        }
         return {}
 
     def _answer_change(self, text: str) -> dict[str, Any]:
