@@ -5,8 +5,10 @@ A block that needs the reader's own files or hardware is marked `py`, and only h
 
 import re
 
+import numpy as np
 import pytest
 
+import workbench as wb
 from tests import api_reference, needs
 
 PAGES = [needs.ROOT / "README.md", *sorted((needs.ROOT / "docs").glob("*.md"))]
@@ -16,7 +18,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(encoding="utf-8"), {}
+    text, names = page.read_text(encoding="utf-8"), {"wb": wb, "np": np}
     assert text.startswith("# ")
     for kind, code in re.findall(r"^```(python|py)\n(.*?)^```", text, re.M | re.S):
         program = compile(code, page.name, "exec")
