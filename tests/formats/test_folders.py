@@ -129,6 +129,7 @@ def test_a_pipeline_has_a_prefix_for_each_component(make):
         ({"model.safetensors": A, "style.safetensors": B}, "2 separate checkpoints"),
         ({"model.q4.safetensors": A, "model.q8.safetensors": B}, "2 separate checkpoints"),
         ({"checkpoint-1/model.safetensors": A, "checkpoint-2/model.safetensors": A}, "wb.history"),
+        ({"m_p128_l0_together.axmodel": A, "m_post.axmodel": A}, "wb.axera.open"),
         ({"README.md": "hello", "config.json": "{}"}, "no checkpoint in it. It holds README.md, config.json"),
         ({INDEX: index_of(SHARDS)}, "None of the 2 shards"),
         ({INDEX: index_of({"../outside.safetensors": A})}, "points outside"),

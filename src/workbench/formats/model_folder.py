@@ -121,6 +121,8 @@ def _ranked(folder: Folder, candidates: list[str], entries: Sequence[str]) -> li
     if not tied and (same_name or len(standard) == len(ranked) or declared):
         return ranked
     files.refuse_ranks(candidates)
+    if any(name.endswith("_together.axmodel") for name in candidates):
+        raise ArgumentError(f"{folder.name} is an AXERA runtime folder. Open it with wb.axera.open().")
     raise ArgumentError(
         f"{folder.name} holds {len(ranked):,} separate checkpoints: {some(map(shard_set, candidates), 12)}. Open one "
         "of them. If they are parts of one model, open a glob or a list; if they are steps of a run, use wb.history()."
