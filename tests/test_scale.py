@@ -1,6 +1,7 @@
 """A 690 GB checkpoint, and scans on a cluster."""
 
 import os
+import shutil
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -116,6 +117,18 @@ def test_a_worker_killed_in_mid_scan_changes_nothing(client, pair):
     source.__class__ = DiesOnce
     pd.testing.assert_frame_equal(store.stats(executor=client), expected, check_exact=True)
     assert Path(f"{source.path}.died").exists()
+
+
+def test_a_worker_killed_in_mid_save_changes_nothing(client, pair, tmp_path):
+    shutil.copy(pair[0].checkpoint.name, tmp_path / "a")
+    store = wb.open(tmp_path / "a").transpose("layers.3.w").cast("float16")
+    store.save(tmp_path / "out", max_shard_size="4MB")
+    expected = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    (source,) = store.checkpoint.listing.sources()
+    source.__class__ = DiesOnce
+    store.save(tmp_path / "out", max_shard_size="4MB", overwrite=True, executor=client)
+    assert (tmp_path / "a.died").exists()
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == expected
 
 
 def test_an_error_on_a_worker_comes_back_as_it_is(client, tmp_path):

@@ -27,6 +27,8 @@ ARRAYS = {
         ({"*.ids": "int32"}, "float32 float32 int32 float16"),
         ({"*.ids": "float32"}, "float32 float32 float32 float16"),
         ({("a.ids", "a.norm"): "float16"}, "float32 float16 float16 float16"),
+        ({"a.*": "int32", "b.weight": "int8"}, "float32 float32 int32 int8"),
+        ({"a.*": "float16", "*.norm": "float16", "*": "float64"}, "float16 float16 int64 float64"),
         ({"a.norm": "Q8_0"}, "float32 Q8_0 int64 float16"),
     ],
 )
@@ -40,6 +42,9 @@ def test_which_tensors_are_cast(dtype, expected):
     ("arguments", "message"),
     [
         (["int8"], "whole number"),
+        ([{"*.weight": "int8"}], "whole number"),
+        ([{"*": "float16", "*.norm": "float32"}], "would do nothing.*Put it first"),
+        ([{"*": "float16", "*.norm": None}], "would do nothing"),
         (["float17"], "Unknown dtype"),
         ([{"a.wieght": "float16"}], "Did you mean 'a.weight'"),
         ([{"b.weight": "Q8_0"}], "blocks of 32"),
@@ -49,6 +54,10 @@ def test_which_tensors_are_cast(dtype, expected):
 def test_refusals(arguments, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.open(ARRAYS).cast(*arguments)
+
+
+def test_a_star_names_no_integer():
+    assert wb.open(ARRAYS).select("a.ids").cast({"*": "float16"})["a.ids"].dtype == "int64"
 
 
 def test_a_cast_reads_nothing(tmp_path):

@@ -33,7 +33,9 @@ WEIGHTS = {"w": np.ones((4, 4), "f4")}
 
 def test_a_folder_keeps_what_loaders_need_and_nothing_else(tmp_path):
     kept = ["tokenizer.json", "spiece.model", "generation_config.json", "chat_template.jinja", "1_Pooling/config.json"]
+    kept += ["2_Dense/config.json", "2_Dense/pytorch_model.bin"]
     left = ["trainer_state.json", "optimizer.pt", ".env", "train.py", "runs/config.json", "LICENSE"]
+    left += ["adapter_config.json"]  # transformers would look for the adapter's weights
     config = {"torch_dtype": "float32", "text_config": {"dtype": "float32"}, "name": "é"}
     files = {"model.safetensors": WEIGHTS, "config.json": config, **{name: {} for name in kept + left}}
     source, target = folder_with(tmp_path / "in", files), folder_with(tmp_path / "Qwen2.5-0.5B", {"LICENSE": "mine"})
@@ -60,9 +62,26 @@ def test_converting_in_place_never_changes_the_source_s_config(tmp_path):
 def test_quantisation_entries_follow_the_tensors(tmp_path):
     packed = {"a.weight": np.ones((4, 4), ml_dtypes.float8_e4m3fn), "a.weight_scale": np.array(0.5, "f4")}
     config = {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8"}}
-    store = wb.open(folder_with(tmp_path / "in", {"model.safetensors": packed, "config.json": config}))
+    files = {"model.safetensors": packed, "config.json": config, "hf_quant_config.json": {}, "quantize_config.json": {}}
+    store = wb.open(folder_with(tmp_path / "in", files))
     assert store.save(tmp_path / "same").config == config
     assert store.dequantize("float16").save(tmp_path / "plain").config == {"dtype": "float16"}
+    assert names_in(tmp_path / "same") == set(files)
+    assert names_in(tmp_path / "plain") == {"model.safetensors", "config.json"}
+
+
+@pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "model.safetensors.index.json", "config.json"])
+def test_a_selection_is_never_saved_over_the_rest_of_its_checkpoint(tmp_path, name):
+    folder_with(tmp_path, {"config.json": {"dtype": "float32"}})
+    wb.open(WEIGHTS | {"x": WEIGHTS["w"] + 1}).save(tmp_path, max_shard_size=64)
+    with pytest.raises(wb.WorkbenchError, match="never written over"):
+        wb.open(tmp_path).select("w").save(tmp_path / name, "safetensors", overwrite=True)
+
+
+def test_a_preview_sees_a_file_in_the_way_and_a_folder_that_will_not_load(tmp_path):
+    store = wb.open(WEIGHTS).save(tmp_path / "w.gguf")
+    assert "w.gguf is not a folder" in store.preview(tmp_path / "w.gguf/a/b.npz").findings["message"].item()
+    assert "from_pretrained cannot load" in store.preview(tmp_path / "out").findings["message"].item()
 
 
 def test_a_pipeline_keeps_its_subfolders(tmp_path):

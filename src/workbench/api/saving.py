@@ -16,8 +16,9 @@ class Saving(StoreBase):
         """A lazy store with its floating tensors in another dtype, rounded as torch rounds.
 
         `dtype` may map patterns to dtypes; the first that matches decides, and None leaves a tensor as it is.
-        Other tensors than floating ones are cast only where a pattern names them. A quantised type, such as
-        "Q8_0", passes over vectors and over rows that do not divide into its blocks.
+        Other tensors than floating ones are cast only where a pattern names them, and a floating one becomes an
+        integer only under its full name. A quantised type, such as "Q8_0", passes over vectors and over rows that do
+        not divide into its blocks.
 
         A value that does not fit is an error when it is read or saved. With `overflow="clamp"` it becomes the nearest
         that fits. With `overflow="keep"` its tensor keeps its dtype, and finding those reads the values now.

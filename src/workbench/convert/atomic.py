@@ -55,6 +55,12 @@ def check_space(path: Path, nbytes: int) -> None:
 
 def check_targets(paths: Iterable[Path], sources: Iterable[ByteSource], overwrite: bool) -> None:
     """Raise unless each of `paths` may be replaced or removed."""
+    paths = list(paths)
+    for folder in {path.parent for path in paths}:
+        nearest = next((place for place in (folder, *folder.parents) if os.path.lexists(place)), folder)
+        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
+            why = "may not be written to" if os.path.isdir(nearest) else "is not a folder"
+            raise AccessError(f"Cannot write into {folder}: {nearest} {why}. Save to another place.")
     present = [path for path in paths if os.path.lexists(path)]
     if not present:
         return

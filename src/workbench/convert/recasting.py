@@ -14,7 +14,7 @@ from workbench.core import dtypes, selection
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.dtypes import Array, DType
 from workbench.core.errors import ArgumentError
-from workbench.core.listing import Listing
+from workbench.core.listing import Listing, repeated
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import some
 
@@ -56,10 +56,7 @@ def _targets(listing: Listing, dtype: Any) -> tuple[Array, Array]:
     if not isinstance(dtype, Mapping):
         target = _target(dtype)
         if not target.is_floating:
-            raise ArgumentError(
-                f"cast({target.name!r}) would cut every weight to a whole number. To quantise, cast to a type such as "
-                f"Q8_0. To cast some tensors to {target}, name them: cast({{'*.position_ids': {target.name!r}}})."
-            )
+            raise _whole_numbers(target)
         targets[floating & _divides(listing, target)] = target
         return targets, named
 
@@ -69,15 +66,33 @@ def _targets(listing: Listing, dtype: Any) -> tuple[Array, Array]:
         rows[selection.required_rows(listing, pattern)] = True
         names = [pattern] if isinstance(pattern, str | re.Pattern) else pattern
         in_full[[listing.rows[str(name)] for name in names if name in listing]] = True
+        is_rest = isinstance(pattern, str) and pattern == "*"
+        wanted = listing.dtypes
         if spec is not None:
             target = _target(spec)
-            if target.is_floating and (rows & floating).any():
-                rows &= floating | in_full
+            alike = floating if target.is_floating else ~floating
+            if is_rest or not target.is_floating or (rows & alike).any():
+                rows &= alike | in_full
+            if not target.is_floating and not rows.any():
+                raise _whole_numbers(target)
             rows &= _divides(listing, target) | in_full
-            targets[rows & ~settled] = target
-            named |= in_full & ~settled
+            wanted = repeated(target, len(listing))
+        if not is_rest and not (rows & ~settled).any() and (targets != wanted)[rows].any():
+            raise ArgumentError(
+                f"The pattern {pattern!r:.200} would do nothing, since earlier ones take all its tensors and the first "
+                "that matches decides. Put it first."
+            )
+        targets[rows & ~settled] = wanted[rows & ~settled]
+        named |= in_full & ~settled
         settled |= rows
     return targets, named
+
+
+def _whole_numbers(target: DType) -> ArgumentError:
+    return ArgumentError(
+        f"A cast to {target} would cut every weight to a whole number. To quantise, cast to a type such as Q8_0. To "
+        f"cast integers, give a pattern: cast({{'*.position_ids': {target.name!r}}}). Name a floating tensor in full."
+    )
 
 
 def _target(spec: Any) -> DType:

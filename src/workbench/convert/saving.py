@@ -137,7 +137,7 @@ def plan_save(checkpoint: Checkpoint, target: Target, shard_bytes: int | None) -
     listing = checkpoint.listing
     streaming.require_writable(listing)
     _check_dtypes(listing, target.writer(checkpoint))
-    plan = SavePlan(target, listing.sources())
+    plan = SavePlan(target, side_files.own_files(checkpoint))
     if not listing.counted.all():
         tied = listing.names[~listing.counted]
         plan.notes.append(f"Tied to another tensor, and written as a copy of it: {some(tied, 3)}.")
@@ -145,6 +145,11 @@ def plan_save(checkpoint: Checkpoint, target: Target, shard_bytes: int | None) -
         plan.add_weights(checkpoint, "", target.path.name, shard_bytes)
         return plan
 
+    if checkpoint.format in side_files.OWN_NAMING:
+        plan.notes.append(
+            f"The tensors keep the names and layouts of the {checkpoint.format} file, and no config.json is written, "
+            "so from_pretrained cannot load this folder. wb.diagnose(store, model).repair() maps a GGUF on to a model."
+        )
     components = side_files.pipeline_components(checkpoint)
     parts = {"": checkpoint} if components is None else {f"{name}/": part for name, part in components.items()}
     for prefix, part in parts.items():

@@ -10,18 +10,20 @@ import numpy as np
 from workbench.convert.packed.settings import without_quantisation
 from workbench.core import dtypes
 from workbench.core.checkpoint import Checkpoint
-from workbench.core.folders import Folder, read_side_file
+from workbench.core.folders import Folder, LocalFolder, read_side_file
 from workbench.core.listing import Listing
-from workbench.core.sources import ByteSource
-from workbench.formats.files import STANDARD_STEMS, stem_of
+from workbench.core.sources import ByteSource, FileSource
+from workbench.formats.files import SHARD, STANDARD_STEMS, shard_set, stem_of
 from workbench.formats.writing import to_json
 
 CONFIG, PIPELINE_INDEX = "config.json", "model_index.json"
+OWN_NAMING = ("gguf", "sbs")  # their config is in other terms than their tensors' names
 _KEPT = re.compile(
     r"(tokenizer|vocab|merges|chat_template|special_tokens_map|added_tokens|normalizer|modules|params|tekken)"
     r"([._-].*)?\.(json|txt|jinja|model(\.v\d+)?)|\w+_config\.json|config_\w+\.json|[\w.-]+\.(model|spm|tiktoken|codes)"
 )
-_KEPT_FOLDER = re.compile(r"(\d+_(Pooling|Normalize)|additional_chat_templates)/")
+_KEPT_FOLDER = re.compile(r"(\d+_(Pooling|Normalize|Dense|LayerNorm|WeightedLayerPooling)|additional_chat_templates)/")
+_QUANTISATION = re.compile(r"\w*quant\w*_config\.json")
 LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)(\.\w+)?")
 # Asked for by name, where a server cannot list its folder.
 _USUAL = (
@@ -48,12 +50,13 @@ def weights_stem(checkpoint: Checkpoint) -> str:
 def side_files(checkpoint: Checkpoint) -> tuple[dict[str, bytes], list[ByteSource]]:
     """The content of each side file by name, and the files that they were read from."""
     folder, stems = checkpoint.folder, _source_stems(checkpoint)
-    has_own_config = checkpoint.format in ("gguf", "sbs")  # in other terms than those of the tensors' names
+    has_own_config = checkpoint.format in OWN_NAMING
     config = {} if has_own_config else checkpoint.config
     sources: dict[str, ByteSource] = {}
     # A file with a name of its own may lie among the side files of another model.
     if folder is not None and (config or (stems and stems <= set(STANDARD_STEMS) and not has_own_config)):
-        sources = dict(_kept_files(folder, "auto_map" in config))
+        kept = _kept_files(folder, "auto_map" in config)
+        sources = {name: source for name, source in kept if _still_holds(name, checkpoint)}
     files = {name: read_side_file(source) for name, source in sources.items()}
     if config:
         true = true_config(config, checkpoint.listing)
@@ -62,6 +65,35 @@ def side_files(checkpoint: Checkpoint) -> tuple[dict[str, bytes], list[ByteSourc
         files[CONFIG] = read_side_file(stated) if stated and is_same else f"{to_json(true, 2)}\n".encode()
         sources |= {CONFIG: stated} if stated else {}
     return files, list(sources.values())
+
+
+def _still_holds(name: str, checkpoint: Checkpoint) -> bool:
+    """Loaders that find these files look for packed weights or for an adapter, which may not be saved with them."""
+    if _QUANTISATION.fullmatch(name):
+        return _has_codes(checkpoint.listing)
+    return name != "adapter_config.json" or weights_stem(checkpoint).startswith("adapter")
+
+
+def _has_codes(listing: Listing) -> bool:
+    return any(kind not in _MODEL_DTYPES and kind.bits <= 32 and kind.kind != "bool" for kind in set(listing.dtypes))
+
+
+def own_files(checkpoint: Checkpoint) -> list[ByteSource]:
+    """The files that no save may replace: those that are read, the rest of their shards, the index and the config."""
+    found = checkpoint.listing.sources()
+    paths = {source.origin.path for source in found if isinstance(source.origin, FileSource)}
+    sets = {(path.parent, shard_set(path.name)) for path in paths if SHARD.fullmatch(path.name)}
+    for home, pattern in sets:
+        folder = LocalFolder(home)
+        names = (
+            name
+            for name in (folder.entries() if home.is_dir() else ())
+            if shard_set(name) == pattern or (".index." in name and stem_of(name) == stem_of(pattern.split("-*-")[0]))
+        )
+        found += filter(None, map(folder.find, names))
+    if checkpoint.config and isinstance(checkpoint.folder, LocalFolder) and (config := checkpoint.folder.find(CONFIG)):
+        found.append(config)
+    return found
 
 
 def _kept_files(folder: Folder, with_code: bool) -> Iterator[tuple[str, ByteSource]]:
@@ -79,9 +111,8 @@ def _kept_files(folder: Folder, with_code: bool) -> Iterator[tuple[str, ByteSour
 def true_config(config: Mapping[str, Any], listing: Listing) -> dict[str, Any]:
     """The config, with its dtype and quantisation entries as the tensors are now."""
     weights = {dtype: int(listing.params[listing.dtypes == dtype].sum()) for dtype in set(listing.dtypes)}
-    has_codes = any(dtype not in _MODEL_DTYPES and dtype.bits <= 32 and dtype.kind != "bool" for dtype in weights)
     plain = without_quantisation(config)
-    if has_codes and plain != config:
+    if plain != config and _has_codes(listing):
         return dict(config)  # its dtype is the one to compute in, which the scales do not show
     main = max((dtype for dtype in _MODEL_DTYPES if dtype in weights), key=weights.__getitem__, default=None)
 

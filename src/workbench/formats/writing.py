@@ -1,5 +1,6 @@
 """What a format's writer provides. A writer decides where bytes go; `convert.streaming` moves the tensors' own."""
 
+import base64
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -72,11 +73,13 @@ def starts_of(sizes: Array) -> Array:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON for any metadata or config; what JSON has no form for is written as its text."""
+    """JSON for any metadata or config. Bytes become Base64, and what else JSON has no form for becomes its text."""
 
     def plain(item: Any) -> Any:
         if isinstance(item, Mapping):
             return {str(key): plain(inner) for key, inner in item.items()}
+        if isinstance(item, bytes):
+            return base64.b64encode(item).decode()
         if isinstance(item, np.generic | np.ndarray):
             return plain(item.tolist())
         return list(map(plain, item)) if isinstance(item, list | tuple | set | frozenset) else item

@@ -90,18 +90,19 @@ def _most(title: str) -> int:
     return _MOST_TENSORS if title.startswith("Tensors") else 2 * _MOST_TENSORS
 
 
-def _unbroken(shape: object) -> html.Html:
-    return html.tag("span", html.cell_text("ne", shape), style="white-space: nowrap")
+def _unbroken(value: object) -> html.Html:
+    return html.tag("span", html.cell_text("", value), style="white-space: nowrap")
 
 
 def preview_html(forecast: Forecast) -> html.Html:
+    formats = {"ne": _unbroken, "note": _unbroken}
     return html.page(
         "Preview",
         _subtitle(forecast),
         html.facts(_headline(forecast)),
         *(html.banner(tone, message) for tone, message in _messages(forecast)),
         *(
-            html.section(title, html.table(table, _most(title), {"ne": _unbroken}), is_open=title != "Files")
+            html.section(title, html.table(table, _most(title), formats), is_open=title != "Files")
             for title, table in _tables(forecast).items()
         ),
     )
