@@ -164,3 +164,16 @@ def test_replace_checks_its_arguments():
         with pytest.raises(wb.WorkbenchError):
             wb.gemma.config("Griffin2B").replace(**changes)
     assert wb.gemma.config("Griffin2B").replace(model_dim=80).table["griffin_dim"][:3].tolist() == [80, 80, 0]
+
+
+@pytest.mark.parametrize(
+    "change", [{"heads": "4"}, {"att_cap": None}, {"windows": [0]}, {"num_layers": 2.0}, {"query_scale": 0.0625}]
+)
+def test_a_setting_of_the_wrong_kind_is_named(change):
+    with pytest.raises(wb.WorkbenchError, match=f"{next(iter(change))}=.* does not fit"):
+        wb.gemma.config("gemma2-2b").replace(**change)
+
+
+def test_natural_spellings():
+    config = wb.gemma.config("google/gemma-1.1-7b-it").replace(num_layers=2, windows=512, att_cap=50)
+    assert (config.name, config.windows, config.att_cap) == ("Gemma7B", (512, 512), 50.0)

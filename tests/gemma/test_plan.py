@@ -212,3 +212,35 @@ def test_packed_weights_are_dequantised_first(tmp_path, config, weights):
         wb.gemma.plan(tensors, config)
     store = wb.gemma.plan(wb.open(tensors).dequantize(), config).save(tmp_path / "m.sbs", tokenizer=False)
     np.testing.assert_allclose(store["linear_w_0"].numpy(), functional.dequantize_4bit(packed, state), rtol=1e-6)
+
+
+SETTINGS = {"model_type": "gemma2", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
+SETTINGS |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "query_pre_attn_scalar": 128}
+
+
+def test_a_hugging_face_config_that_is_given_keeps_its_query_scale(out, weights):
+    saved = wb.gemma.plan(weights, SETTINGS).save(out, tokenizer=False)
+    np.testing.assert_array_equal(saved["qkv_ein_1"][:128], weights[Q] / 2)
+    assert wb.gemma.plan(sample("2_flax.npz"), SETTINGS).findings["subject"].tolist() == ["query_pre_attn_scalar"]
+    assert "rope_theta" in set(wb.gemma.plan(weights, SETTINGS | {"rope_theta": 5e5}).findings["subject"])
+
+
+def test_gemma3_27b_by_name_gets_the_query_scale_that_it_was_trained_with():
+    assert wb.gemma.plan(sample("3_flax.npz"), "gemma3-27b").config.query_scalar == 5376 // 32
+
+
+def test_check_finds_all_that_save_would_refuse(out, config, weights):
+    assert wb.gemma.plan(weights, config).check(out, "sfp", False).empty and not out.exists()
+    out.touch()
+    for change, message in (({Q: weights[Q] * np.nan}, "holds NaN"), ({"lm_head.weight": -weights[TABLE]}, "differs")):
+        found = wb.gemma.plan(weights | change, config).check(out).set_index("subject")["message"]
+        assert "tokenizer=" in found["tokenizer"] and "exists" in found["path"] and message in found["values"]
+
+
+def test_slips_are_refused_in_words(tmp_path, config, weights):
+    with pytest.raises(wb.WorkbenchError, match="names a folder"):
+        wb.gemma.plan(weights, config).save(f"{tmp_path}/new/", tokenizer=False)
+    assert not list(tmp_path.iterdir())
+    gguf = wb.open({"blk.0.attn_q.weight": weights[Q]}).save(tmp_path / "m.gguf")
+    with pytest.raises(wb.WorkbenchError, match="adds 1 to Gemma's norms"):
+        wb.gemma.plan(gguf)

@@ -65,6 +65,12 @@ def test_diagnose_takes_an_index(source, name):
     np.testing.assert_array_equal(diagnosis.repair()[name].numpy(), store[name].numpy())
 
 
+def test_the_index_of_one_layer_does_not_blame_the_others():
+    store, index = wb.open(sample("2_hf.safetensors")), wb.gemma.index(sample("2_sfp.sbs"), layer=1)
+    assert wb.diagnose(store, index).table.empty and wb.diagnose(store.select("layers.1"), index).table.empty
+    assert wb.diagnose(store.drop(DOWN), index).table["expected"].tolist() == [store[DOWN].shape]
+
+
 def test_embeddings_use_the_tokenizer_in_the_file(tmp_path):
     store = wb.gemma.plan(sample("2_sfp.sbs")).save(tmp_path / "m.sbs", tokenizer=tokenizer_bytes())
     np.testing.assert_array_equal(store.embeddings()["<pad>"], store["c_embedding"][0])

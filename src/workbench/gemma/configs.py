@@ -4,9 +4,12 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from math import prod
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
+import msgspec
+import numpy as np
 import pandas as pd
 
 from workbench.api.store import open as open_store
@@ -25,6 +28,8 @@ from workbench.views import html
 
 _LAYER_FIELDS = [field.name for field in dataclasses.fields(Layer)]
 _MODEL_FIELDS = [field.name for field in dataclasses.fields(ModelConfig)]
+_TYPES = get_type_hints(Layer) | get_type_hints(ModelConfig) | {"num_layers": int, "query_scale": Literal[0, 1]}
+_TYPES["windows"] = tuple[Annotated[int, msgspec.Meta(gt=0)], ...]
 LOADERS = {"current": "gemma.cpp since July 2025", "early": "gemma.cpp v0.1.4"}
 
 
@@ -45,6 +50,7 @@ class Config(ModelConfig):
         if unknown := changes.keys() - {*_LAYER_FIELDS, *_MODEL_FIELDS}:
             known = ", ".join(dict.fromkeys(["num_layers", *_MODEL_FIELDS, *_LAYER_FIELDS]))
             raise ArgumentError(f"A config has no setting {min(unknown)!r}. It has {known}.")
+        changes = {name: _checked(name, value) for name, value in changes.items()}
         if changes.get("wrapping", self.wrapping) not in WRAPPINGS:
             raise ArgumentError(f"wrapping is one of {', '.join(WRAPPINGS)}, not {changes['wrapping']!r:.60}.")
 
@@ -57,7 +63,7 @@ class Config(ModelConfig):
         layers = tuple(map(changed, changes.get("layers", self.layers)))
         length = changes.get("max_seq_len", self.max_seq_len)
         windows = changes.get("windows", [length if size == self.max_seq_len else size for size in self.windows])
-        count = len(layers) if num_layers is None else num_layers
+        count = len(layers) if num_layers is None else _checked("num_layers", num_layers)
         if count < 1 or not layers or not windows:
             raise ArgumentError("A config needs at least one layer and one window.")
         own = {name: value for name, value in changes.items() if name in _MODEL_FIELDS}
@@ -121,25 +127,46 @@ def config(model: Any) -> Config:
 def _plain_config(model: Any) -> ModelConfig:
     if isinstance(model, ModelConfig):
         return model
+    if isinstance(model, str) and not os.path.exists(model) and (find_model(model) or not set("/\\.") & set(model)):
+        return named_model(model)
+    if (stated := _config_alone(model)) is None:
+        return find_config(open_store(model).checkpoint)[0]
+    return find_config(stated)[0] if stated.folder else from_hf(stated.config).config
+
+
+def _config_alone(model: Any) -> Checkpoint | None:
+    """A Hugging Face config, which needs no weights beside it, as a checkpoint with no tensors."""
+    empty = Checkpoint(Listing.of({}), "")
     if hasattr(model, "model_type") and hasattr(model, "to_dict"):  # a transformers config
         model = model.to_dict()
     if isinstance(model, Mapping) and "model_type" in model:
-        return from_hf(model).config
-    if isinstance(model, str) and not os.path.exists(model) and (named := find_model(model)):
-        return named
+        return dataclasses.replace(empty, config=model)
     if isinstance(model, str | os.PathLike):
-        try:
-            place = locate(model)[0]
-        except NotFoundError:
-            if isinstance(model, str) and not {"/", "\\", "."} & set(model):
-                return named_model(model)
-            raise
-        # A config needs no weights beside it.
+        place = locate(model)[0]
         if isinstance(place, Folder) and "model_type" in (settings := place.read_json("config.json") or {}):
-            return find_config(Checkpoint(Listing.of({}), "", config=settings, name=place.name, folder=place))[0]
+            return dataclasses.replace(empty, config=settings, name=place.name, folder=place)
         if not isinstance(place, Folder) and place.name.lower().endswith(".json") and ".index." not in place.name:
-            return from_hf(read_json(place.source)).config
-    return find_config(open_store(model).checkpoint)[0]
+            return dataclasses.replace(empty, config=read_json(place.source))
+    return None
+
+
+def hf_settings(model: Any) -> Mapping[str, Any]:
+    """The content of `config.json`, where that is what `model` gives."""
+    with suppress(NotFoundError):  # a model's name
+        if stated := _config_alone(model):
+            return stated.config
+    return {}
+
+
+def _checked(name: str, value: Any) -> Any:
+    """A setting's value, in the type that a config holds."""
+    if name in ("layers", "vit"):
+        return value
+    plain = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    try:
+        return msgspec.convert([plain] if name == "windows" and isinstance(plain, int) else plain, _TYPES[name])
+    except msgspec.ValidationError as error:
+        raise ArgumentError(f"{name}={value!r:.60} does not fit a config: {error}.") from None
 
 
 def models() -> pd.DataFrame:

@@ -74,8 +74,9 @@ class Index:
 
     def expected_shapes(self, found: Checkpoint) -> dict[str, Shape]:
         """For `wb.diagnose`: what `found` should hold, in its own naming. Without a layer, that is the whole model."""
-        whole = self._scope is None or self._scope.kind == "model"
-        return expected_shapes(found, scopes(self.config, self.reshape_att) if whole else self._scopes)
+        model = scopes(self.config, self.reshape_att)
+        is_whole = self._scope is None or self._scope.kind == "model"
+        return expected_shapes(found, model) if is_whole else expected_shapes(found, self._scopes, model)
 
     @property
     def _title(self) -> str:
@@ -135,11 +136,16 @@ def _entries_table(entries: Iterable[Entry]) -> html.Html:
         }
         for first, *others in alike.values()
     ]
-    return html.table(pd.DataFrame(rows), 60, formats={"name": unbroken, "shape": unbroken})
+    return html.table(pd.DataFrame(rows), 60, formats={"name": unbroken, "shape": unbroken, "steps": roomy})
 
 
 def unbroken(text: object) -> html.Html:
     return html.tag("span", text, style="white-space:nowrap")
+
+
+def roomy(text: object) -> html.Html:
+    """Words that a narrow window must not squeeze into one a line."""
+    return html.tag("div", text, style="min-width:16em")
 
 
 def index(

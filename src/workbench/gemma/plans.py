@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 import pandas as pd
@@ -11,10 +12,11 @@ from workbench.api.store import open as open_store
 from workbench.convert.gemma import planning, writing
 from workbench.convert.gemma.planning import Draft
 from workbench.core.checkpoint import findings_table
+from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size, plural, printable, shape_text
 from workbench.gemma import configs
-from workbench.gemma.indexes import unbroken
+from workbench.gemma.indexes import roomy, unbroken
 from workbench.views import html
 
 
@@ -63,9 +65,17 @@ class Plan:
         writing.save(self._draft, path, dtype, tokenizer, overwrite, executor)
         return open_store(path)
 
-    def _size(self, dtype: str | None) -> str:
-        pairs = zip(self._draft.targets, writing.stored_types(self._draft, dtype), strict=True)
-        return byte_size(sum(kind.nbytes(target.trace.array.size) for target, kind in pairs))
+    def check(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        dtype: Any = None,
+        tokenizer: Any = None,
+        *,
+        overwrite: bool = False,
+        executor: ExecutorLike = None,
+    ) -> pd.DataFrame:
+        """`findings`, and what else `save` would refuse with these arguments. It reads every value and writes none."""
+        return findings_table(writing.rehearse(self._draft, path, dtype, tokenizer, overwrite, executor))
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count:,} {status}" for status, count in self.table["status"].value_counts().items())
@@ -78,7 +88,8 @@ class Plan:
         counts = table["status"].value_counts()
         figures: dict[str, object] = {"tensors ready": f"{counts.get('ok', 0):,} of {len(draft.targets):,}"}
         figures |= {status: f"{counts[status]:,}" for status in ("missing", "wrong", "unused") if status in counts}
-        figures |= {"as it is": self._size(None), "in sfp": self._size("sfp")}
+        sizes = {"as it is": writing.stored_bytes(draft), "in sfp": writing.stored_bytes(draft, "sfp")}
+        figures |= {label: byte_size(nbytes) for label, nbytes in sizes.items()}
         banners = [
             html.banner(severity, None if message[:1].isdigit() else html.tag("b", f"{subject}: "), message)
             for severity, subject, message in self.findings.head(8).to_numpy()
@@ -114,6 +125,7 @@ def _folded(table: pd.DataFrame) -> html.Html:
     formats = {
         "target": unbroken,
         "shape": unbroken,
+        "steps": roomy,
         "sources": lambda lines: html.tag("div", *(html.tag("div", unbroken(line)) for line in lines.split("\n"))),
     }
     return html.table(pd.DataFrame(rows, columns=["target", "shape", "sources", "steps"]), formats=formats)
@@ -133,5 +145,9 @@ def plan(store: Any, config: Any = None, *, dialect: Literal["current", "early"]
     >>> plan.save("tiny.sbs", "sfp", tokenizer=False)["linear_w_0"].dtype
     'sfp'
     """
+    if hasattr(store, "merge") and hasattr(store, "delta"):
+        raise ArgumentError("gemma.cpp loads whole weights, not an adapter. Use wb.gemma.plan(adapter.merge(base)).")
     checkpoint = open_store(store).checkpoint
+    if "model_type" not in checkpoint.config and (settings := configs.hf_settings(config)):
+        checkpoint = replace(checkpoint, config=settings)  # they say more than gemma.cpp's config can, such as scales
     return Plan(planning.draft(checkpoint, None if config is None else configs.config(config), dialect))

@@ -48,8 +48,13 @@ def line_up(source: Checkpoint, sbs: Checkpoint) -> Listing:
     return Listing.of(arrays)
 
 
-def expected_shapes(found: Checkpoint, wanted: Iterable[Scope]) -> dict[str, Shape]:
-    """The tensors that these scopes need, named and shaped as `found` would hold them."""
+def expected_shapes(found: Checkpoint, wanted: Iterable[Scope], others: Iterable[Scope] = ()) -> dict[str, Shape]:
+    """The tensors that `wanted` need, and those of `others` that are there, as `found` would name and shape them."""
+    present = {name: shape for name, shape in _needed(found, others).items() if name in found.listing}
+    return present | _needed(found, wanted)
+
+
+def _needed(found: Checkpoint, wanted: Iterable[Scope]) -> dict[str, Shape]:
     naming = sources.find_naming(found)
     shapes: dict[str, Shape] = {}
     for scope in wanted:

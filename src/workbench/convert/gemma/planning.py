@@ -8,12 +8,15 @@ import pandas as pd
 
 from workbench.convert.gemma import sources
 from workbench.convert.gemma.flax import Flax
+from workbench.convert.gemma.huggingface import HuggingFace
+from workbench.convert.gemma.native import Native
 from workbench.convert.gemma.traces import Naming, Read, Trace
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import ArgumentError
 from workbench.core.text import plural, shape_text, some
 from workbench.formats.gemma.config import Dialect, ModelConfig
 from workbench.formats.gemma.index import Entry, scopes
+from workbench.formats.gemma.models import as_trained
 
 _WIDEST_HEAD, _WIDEST_INPUT = 1024, 36864  # compiled into gemma.cpp
 _GEMMA3_1B, _GEMMA3_270M = 15, 18
@@ -71,6 +74,7 @@ def draft(checkpoint: Checkpoint, given: ModelConfig | None = None, dialect: str
         config = replace(config, use_global_timescale=config.use_global_timescale or config.family == "gemma3")
     else:
         config, origin, findings = given, "as given", _against_own_config(checkpoint, given)
+    config = _with_true_query_scale(checkpoint, naming, config, findings)
     chosen = _choose_dialect(config, dialect)
     if config.model_id == _GEMMA3_270M and config.use_global_timescale:
         config = replace(config, model_id=_GEMMA3_1B)
@@ -81,7 +85,30 @@ def draft(checkpoint: Checkpoint, given: ModelConfig | None = None, dialect: str
     targets = [_judge(checkpoint, entry, trace) for entry, trace in traces]
     leftovers = find_leftovers(naming, config, (trace for _, trace in traces))
     findings += [*_tensor_findings(config, targets, leftovers), *_model_findings(config, naming, chosen)]
+    if naming.head and checkpoint.config.get("tie_word_embeddings") is False:
+        message = "The config says that it is not tied to the embedding. Saving is refused unless the two are equal."
+        findings.append(Finding("warning", naming.head, message))
     return Draft(checkpoint, config, origin, chosen, naming, targets, leftovers, findings)
+
+
+def _with_true_query_scale(
+    checkpoint: Checkpoint, naming: Naming, config: ModelConfig, findings: list[Finding]
+) -> ModelConfig:
+    """Shapes do not show the query scale, and only Hugging Face weights with a config of their own are rescaled."""
+    stated = sources.translation_of(checkpoint)
+    if isinstance(naming, Native) or (stated and isinstance(naming, HuggingFace)):
+        return config
+    if stated and stated.query_scalar != config.query_scalar:
+        message = (
+            f"The model has {stated.query_scalar:g}, and gemma.cpp would use {config.query_scalar}. Only Hugging Face "
+            "weights are rescaled for that, so convert from those."
+        )
+        findings.append(Finding("error", "query_pre_attn_scalar", message))
+    elif not stated and (trained := as_trained(config)) != config:
+        message = "Its queries are scaled as in Flax and transformers. gemma.cpp's own config for it has another scale."
+        findings.append(Finding("note", config.name, message))
+        return trained
+    return config
 
 
 def _choose_dialect(config: ModelConfig, dialect: str | None) -> Dialect:
@@ -172,6 +199,11 @@ def find_leftovers(naming: Naming, config: ModelConfig, traces: Iterable[Trace])
     return [leftover(name) for name in listing.names[listing.order].tolist() if name not in used]
 
 
+def about(subject: str, message: str) -> str:
+    """A message that names its subject once."""
+    return message if subject in message else f"{subject}: {message}"
+
+
 def _tensor_findings(config: ModelConfig, targets: list[Target], leftovers: list[Leftover]) -> list[Finding]:
     findings = []
     missing = [target for target in targets if target.status == "missing"]
@@ -186,7 +218,7 @@ def _tensor_findings(config: ModelConfig, targets: list[Target], leftovers: list
         (wrong, "wrong", "Check that the config is this checkpoint's, or drop() what the model does not use."),
     ):
         if faults:
-            first = " ".join(dict.fromkeys(f"{key}: {message}" for key, message in faults[:3]))
+            first = " ".join(dict.fromkeys(about(key, message) for key, message in faults[:3]))
             message = f"{plural(len(faults), 'tensor is', 'tensors are')} {what}. {first} {way_out}"
             findings.append(Finding("error", faults[0][0], message.strip()))
     if strangers := [name for name, _, message in leftovers if message == _STRANGER]:

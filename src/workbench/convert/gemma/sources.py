@@ -16,7 +16,7 @@ from workbench.core.folders import Folder
 from workbench.core.text import plural, some
 from workbench.formats.gemma.config import ModelConfig
 from workbench.formats.gemma.hf_config import PADDED_VOCABULARIES, Translation, from_hf
-from workbench.formats.gemma.models import models_with
+from workbench.formats.gemma.models import as_trained, models_with
 from workbench.formats.sbs import Details
 
 _ADAPTER = re.compile(r"(^|[./])(lora(_embedding)?_[ab]|lora_(up|down)|lora[./][ab])($|[./])", re.I)
@@ -94,12 +94,15 @@ def infer_config(checkpoint: Checkpoint) -> ModelConfig:
             f"{seen}, and shapes do not record attention windows or soft caps. Pass config=: a config.json, a "
             '.sbs file, or a model with other sizes, such as wb.gemma.config("Gemma2_2B").replace(num_layers=2).'
         )
-    config = replace(matches[0], vocab_size=PADDED_VOCABULARIES.get(rows, rows + -rows % 4))
-    # gemma.cpp's own config for this model has another query scale than Flax and transformers use.
-    return replace(config, query_scale=1) if config.name == "Gemma3_27B" else config
+    return as_trained(replace(matches[0], vocab_size=PADDED_VOCABULARIES.get(rows, rows + -rows % 4)))
 
 
 def require_gemma(checkpoint: Checkpoint, naming: Naming) -> None:
+    if not naming.recognised() and checkpoint.format == "gguf":
+        raise ArgumentError(
+            f"{title_of(checkpoint)} is a GGUF file. Renaming its tensors is not enough, since llama.cpp adds 1 to "
+            "Gemma's norms. Convert the Hugging Face or Flax checkpoint that it was made from."
+        )
     if not naming.recognised():
         raise ArgumentError(
             f"{title_of(checkpoint)} has no tensor that is named like a Gemma's; it has "

@@ -2,8 +2,12 @@
 
 import math
 import operator
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +17,14 @@ from workbench.convert.casting import cast_array
 from workbench.convert.gemma import planning, sources
 from workbench.convert.gemma.planning import Draft, Target
 from workbench.convert.gemma.tokenizer import find_tokenizer, tokenizer_blob
+from workbench.convert.side_files import own_files
 from workbench.core import dtypes
 from workbench.core.arrays import LazyArray, MappedArray
+from workbench.core.checkpoint import Finding
 from workbench.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array, DType
-from workbench.core.errors import ArgumentError, FormatError, warn
+from workbench.core.errors import ArgumentError, FormatError, WorkbenchError, warn
 from workbench.core.scan import ExecutorLike, Job, scan
-from workbench.core.sources import FileSource
+from workbench.core.sources import ByteSource, FileSource
 from workbench.core.text import number, printable
 from workbench.core.tiles import Box
 from workbench.formats import sbs
@@ -56,24 +62,63 @@ def stored_types(draft: Draft, dtype: Any = None) -> list[DType]:
     return list(map(widest, wanted, floors))
 
 
+def stored_bytes(draft: Draft, dtype: Any = None) -> int:
+    pairs = zip(draft.targets, stored_types(draft, dtype), strict=True)
+    return sum(kind.nbytes(target.trace.array.size) for target, kind in pairs)
+
+
+def rehearse(
+    draft: Draft, path: atomic.PathLike | None, dtype: Any, tokenizer: Any, overwrite: bool, executor: ExecutorLike
+) -> list[Finding]:
+    """The draft's findings, and whatever else `save` would refuse. A wrong `dtype` raises, as it would there."""
+    findings, nbytes = list(draft.findings), stored_bytes(draft, dtype)
+    read = own_files(draft.checkpoint)
+
+    @contextmanager
+    def noting(subject: str) -> Iterator[None]:
+        try:
+            yield
+        except WorkbenchError as error:
+            findings.append(Finding("error", subject, str(error)))
+
+    with noting("tokenizer"):
+        tokenizer_file = find_tokenizer(draft.checkpoint, tokenizer)
+        read += filter(None, [tokenizer_file])
+        tokenizer_blob(tokenizer_file, draft.config.vocab_size)
+    if path is not None:
+        with noting("path"):
+            _checked_target(path, read, overwrite, nbytes)
+    if all(found.severity != "error" for found in draft.findings):
+        with noting("values"):
+            scan([Job((array,)) for array in _guarded(draft)], _largest_in_block, executor=executor, label="Checking")
+            _require_tied_head(draft, executor)
+    return findings
+
+
+def _checked_target(path: atomic.PathLike, read: list[ByteSource], overwrite: bool, nbytes: int) -> Path:
+    target = atomic.local_path(path)
+    if os.fspath(path).endswith(("/", os.sep)):
+        raise ArgumentError(f"{path} names a folder, and gemma.cpp loads one file. Add a name such as model.sbs.")
+    atomic.check_targets([target], read, overwrite)
+    atomic.check_space(target, nbytes)
+    return target
+
+
 def save(
     draft: Draft, path: atomic.PathLike, dtype: Any, tokenizer: Any, overwrite: bool, executor: ExecutorLike
 ) -> None:
-    checkpoint, target = draft.checkpoint, atomic.local_path(path)
-    if errors := [
-        f"{found.subject}: " * (found.subject not in found.message) + found.message
-        for found in draft.findings
-        if found.severity == "error"
-    ]:
+    checkpoint = draft.checkpoint
+    if errors := [planning.about(*found[1:]) for found in draft.findings if found.severity == "error"]:
         raise ArgumentError(printable(f"{sources.title_of(checkpoint)} cannot be converted. {' '.join(errors)}"))
     kinds = stored_types(draft, dtype)
     tokenizer_file = find_tokenizer(checkpoint, tokenizer)
     tokenizer_bytes = tokenizer_blob(tokenizer_file, draft.config.vocab_size)
-    read = [*checkpoint.listing.sources(), *filter(None, [tokenizer_file])]
-    atomic.check_targets([target], read, overwrite)
+    read = [*own_files(checkpoint), *filter(None, [tokenizer_file])]
+    target = _checked_target(path, read, overwrite, stored_bytes(draft, dtype))
+    _require_tied_head(draft, executor)
     for found in draft.findings:
-        if found.severity == "warning":
-            warn(printable(f"{found.subject}: {found.message}"))
+        if found.severity == "warning" and found.subject != draft.naming.head:
+            warn(printable(planning.about(found.subject, found.message)))
 
     arrays, matrices = _encode(draft, kinds, executor)
     config = replace(draft.config, weight=min(kinds, key=WRITTEN.index).name)
@@ -85,7 +130,6 @@ def save(
         streaming.create_file(staged, directory.file_size, pieces.items())
         places = [streaming.Placement(array, staged, directory.blobs[key].offset) for key, array in arrays.items()]
         streaming.write_arrays(places, executor, "Converting")
-        _require_tied_head(draft, executor)
         if damage := sbs.read(File(FileSource(staged), target.name)).damage:
             raise FormatError(f"{target} came out damaged, so it was not kept: {damage[0].message}")
 
@@ -151,7 +195,7 @@ def _same_values(job: Job, box: Box) -> bool:
     first, second = job.arrays
     if first.dtype is second.dtype and np.array_equal(first.read(box), second.read(box)):
         return True
-    return np.array_equal(first.values(box), second.values(box))
+    return np.array_equal(first.values(box), second.values(box), equal_nan=True)
 
 
 def _require_tied_head(draft: Draft, executor: ExecutorLike) -> None:

@@ -88,6 +88,8 @@ _ALIASES = {
     **{_squeezed(name): name for name in MODELS},
     "2b": "Gemma2B",
     "7b": "Gemma7B",
+    "gemma1.12b": "Gemma2B",
+    "gemma1.17b": "Gemma7B",
     "9b": "Gemma2_9B",
     "27b": "Gemma2_27B",
     "tiny": "GemmaTiny",
@@ -119,6 +121,11 @@ def named_model(name: str) -> ModelConfig:
     if config := find_model(name):
         return config
     raise UnknownNameError(f"No Gemma model is called {name!r:.200}, and it is no path. Use {', '.join(MODELS)}.")
+
+
+def as_trained(config: ModelConfig) -> ModelConfig:
+    """gemma.cpp's own config for Gemma 3 27B has another query scale than the model was trained with."""
+    return replace(config, query_scale=1) if config.name == "Gemma3_27B" else config
 
 
 def models_with(model_dim: int, layers: int, patches: int) -> list[ModelConfig]:
