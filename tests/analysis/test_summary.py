@@ -40,6 +40,8 @@ def test_tied_tensors_count_once():
 
 LLAMA = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
 GPT2 = {"n_embd": 768, "n_head": 12, "n_positions": 1024, "n_inner": None}
+WHISPER = {"d_model": 384, "encoder_attention_heads": 6, "decoder_attention_heads": 4, "decoder_ffn_dim": 999}
+WHISPER |= {"max_source_positions": 1500, "max_target_positions": 448}
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,13 @@ GPT2 = {"n_embd": 768, "n_head": 12, "n_positions": 1024, "n_inner": None}
         (GPT2, "h.0.attn.c_attn.weight", (768, 2304), ["hidden", "q, k and v"]),
         (GPT2, "wpe.weight", (1024, 768), ["positions", "hidden"]),
         ({"text_config": LLAMA, "vision_config": GPT2}, "vision_tower.proj", (576, 768), ["", "hidden"]),
+        (WHISPER, "model.encoder.embed_positions.weight", (1500, 384), ["positions", "hidden"]),
+        (WHISPER, "model.decoder.embed_positions.weight", (448, 384), ["positions", "hidden"]),
+        (WHISPER, "model.encoder.layers.0.self_attn.k_proj.weight", (384, 384), ["6 heads × 64", "hidden"]),
+        (WHISPER, "model.decoder.layers.0.encoder_attn.q_proj.weight", (384, 384), ["4 heads × 96", "hidden"]),
+        (WHISPER, "model.decoder.layers.0.fc1.weight", (999, 384), ["intermediate", "hidden"]),
+        ({"d_model": 256, "backbone": "resnet50"}, "model.backbone.layer1.0.bn3.bias", (256,), [""]),
+        ({}, "conv1.weight", (64, 3, 7, 7), ["channels", "channels", "kernel rows", "kernel columns"]),
         ({"hidden_size": "wide"}, "w", (1, 0), ["", ""]),
     ],
 )

@@ -136,7 +136,7 @@ class Notebook:
 
     def value(self, expression):
         """The value of an expression in the kernel, which must be made of Python literals."""
-        reply = self._execute("", {"value": f"repr({expression})"})["user_expressions"]["value"]
+        reply = self._execute("", {"value": f"repr(({expression}))"})["user_expressions"]["value"]
         assert reply["status"] == "ok", reply
         return ast.literal_eval(ast.literal_eval(reply["data"]["text/plain"]))
 

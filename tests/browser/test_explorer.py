@@ -138,6 +138,25 @@ def test_sliders_and_find_in_a_narrow_window(notebook):
     assert nan_mark(drawn(output)) is None
     output.get_by_role("button", name="Find Inf").click()
     expect(output.locator(".wb-readout")).to_have_text("[2, 200, 300] = -Inf")
+    output.get_by_role("slider").fill("3")
+    expect(output.locator(".wb-legend .wb-inf")).to_have_count(0)
+    output.get_by_role("button", name="Reset").click()
+    expect(output.locator(".wb-legend span")).to_have_text(["NaN", "Inf"])
+
+
+def test_a_vector_shows_its_nan_and_every_column_fits(notebook):
+    notebook.resize(1100)
+    output = notebook.run(
+        "norm = np.linspace(0.9, 1.1, 5000, dtype=np.float32)\n"
+        "norm[4321] = np.nan\n"
+        "wb.open({**wb.example(), 'a.norm': norm}).explore(stats=True)"
+    )
+    rows(output).first.click()
+    assert nan_mark(drawn(output))
+    assert output.get_by_role("grid").evaluate("(grid) => grid.scrollWidth <= grid.clientWidth")
+    notebook.screenshots("explorer-vector", output)
+    output.get_by_role("button", name="Find NaN").click()
+    expect(output.locator(".wb-readout")).to_have_text("[4321] = NaN")
 
 
 def test_an_error_in_the_kernel_shows_in_the_widget(notebook, tmp_path):

@@ -86,6 +86,13 @@ def test_a_packed_scheme_is_named_with_the_true_count(tmp_path):
     )
     text = Page(wb.open(tmp_path)).text
     assert "GPTQ 4-bit" in text and "8.19K parameters" in text
+    assert "stored values" in wb.open(tmp_path).plot().axes[0].get_title("left")
+
+
+def test_a_closed_pair_of_weight_and_bias_shows_its_shape():
+    parts = {"weight": np.ones((5, 7)), "bias": np.ones(5)}
+    text = Page(wb.open({f"fc{n}": parts for n in range(38)})).text
+    assert text.count("(5, 7) + bias") == 37  # there is room to open one
 
 
 def test_a_gguf_vocabulary_is_described_and_not_decoded(tmp_path):
@@ -142,6 +149,20 @@ def test_a_heatmap_marks_a_lone_nan_where_it_is():
     (mark,) = wb.open({"w": values})["w"].plot("heatmap").axes[0].lines
     assert mark.get_label() == "NaN"
     np.testing.assert_allclose(mark.get_xydata(), [[200, 1500]], atol=4)
+
+
+def test_a_vector_plots_as_points_with_its_nan_marked():
+    values = np.array([1.0, 1.01, np.nan, 0.99])
+    axes = wb.open({"w": values})["w"].plot().axes[0]
+    np.testing.assert_array_equal(axes.lines[0].get_ydata(), values)
+    assert [mark[0, 0] for mark in axes.collections[0].get_segments()] == [2]
+
+
+def test_values_too_large_for_an_axis_are_refused_and_still_have_a_heatmap():
+    tensor = wb.open({"w": np.array([1e308, -1e308])})["w"]
+    with pytest.raises(wb.WorkbenchError, match="do not fit on an axis"):
+        tensor.plot()
+    tensor.plot("heatmap").savefig(io.BytesIO(), dpi=30)
 
 
 @pytest.mark.parametrize("kind", ["params", "dtypes", "min", "std", "nans"])

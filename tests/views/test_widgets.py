@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from concurrent.futures import Executor, Future
+from fnmatch import fnmatchcase
 
 import ipywidgets
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 import workbench as wb
 from tests.server import serve
 from workbench.views.widgets import explorer as explorer_module
+from workbench.views.widgets import filters as filters_module
 from workbench.views.widgets.explorer import Explorer
 from workbench.views.widgets.table import Table
 
@@ -60,6 +63,22 @@ def test_a_bad_shape_is_explained_and_then_forgotten(explorer):
     assert not explorer.table._shown["error"] and len(explorer.selection) == 57
 
 
+def test_a_misspelt_filter_is_refused_and_not_ignored(explorer):
+    with pytest.raises(wb.WorkbenchError, match="no filter called names. Its filters are name, dtype, shape"):
+        explorer.table.filters = {"names": "mlp"}
+
+
+@pytest.mark.parametrize("room", [0, 1 << 20])
+def test_words_and_wildcards_agree_with_fnmatch(monkeypatch, room):
+    monkeypatch.setattr(filters_module, "_MOST_PADDED_BYTES", room)
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("abÉé."), length)) for length in rng.integers(0, 9, 200)]
+    mask = filters_module.text_filter("name", pd.Index(texts)).mask
+    for typed in ("".join(rng.choice(list("aBé.** "), 5)) for _ in range(60)):
+        words = typed.lower().split()
+        assert mask(typed).tolist() == [all(fnmatchcase(t.lower(), f"*{w}*") for w in words) for t in texts]
+
+
 def test_the_tree_filters_and_ticks_win(explorer):
     branches = ask(explorer.table, "branches", path="model.layers.*.")["branches"]
     assert [(branch["label"], branch["count"]) for branch in branches][1::2] == [("mlp", 18), ("self_attn", 24)]
@@ -80,6 +99,20 @@ def test_sorting_is_natural_and_puts_missing_values_last():
     table.close()
 
 
+def test_a_column_is_wide_enough_for_its_one_large_number():
+    table = Table(pd.DataFrame({"nans": np.where(np.arange(9000) == 4321, 1_234_567, 0)}))
+    assert table._spec["columns"][1]["width"] == len("1,234,567")
+    table.close()
+
+
+def test_the_pane_names_a_tensors_shard(tmp_path):
+    store = wb.example().save(tmp_path / "model.safetensors", max_shard_size=1_000_000)
+    explorer = store.explore()
+    explorer.table.picked = 30
+    assert store.table["file"].iloc[30] in explorer.pane.html
+    explorer.close()
+
+
 def test_a_pick_shows_the_tensor(explorer):
     explorer.table.picked = 1
     assert explorer.current == "model.embed_tokens.weight" and "vocabulary" in explorer.pane.html
@@ -97,6 +130,46 @@ def test_errors_come_back_to_the_widget(tmp_path):
     assert "Reopen it" in explorer.pane.html
     assert "Reopen it" in whole_tile(pane.heatmap)["error"]
     explorer.close(), pane.close()
+
+
+class Interrupting(Executor):
+    is_on = True
+
+    def submit(self, work, *arguments):
+        if self.is_on:
+            raise KeyboardInterrupt
+        future = Future()
+        future.set_result(work(*arguments))
+        return future
+
+
+def test_an_interrupt_ends_the_reading_and_offers_it_again():
+    before, executor = open_widgets(), Interrupting()
+    with pytest.raises(KeyboardInterrupt):
+        wb.example()["lm_head.weight"].explore(executor=executor)
+    assert open_widgets() == before
+
+    explorer = wb.example().explore(executor=executor)
+    pane = explorer.pane
+    with pytest.raises(KeyboardInterrupt):
+        explorer.table.picked = 0
+    assert "Interrupted" in pane.html and "Reading" not in pane.html
+    assert "shape" not in pane.heatmap._spec  # or the browser would start the next scan at once
+    executor.is_on = False
+    pane._fetch.click()
+    assert "wb-stats" in pane.html
+    executor.is_on = True
+    assert whole_tile(pane.heatmap)["error"] == "Interrupted."
+    explorer.close()
+
+
+@pytest.mark.parametrize(
+    ("values", "text"), [(np.array(2**62 + 1), "4611686018427387905"), (np.array([3 + 4j, 1]), "by their magnitude")]
+)
+def test_the_pane_says_what_its_numbers_are(values, text):
+    pane = wb.open({"w": values})["w"].explore()
+    assert text in pane.html
+    pane.close()
 
 
 @pytest.mark.parametrize("values", [np.zeros((0, 3)), np.array(1), np.array(["text"]), np.ones((2, 1, 3, 4))], ids=str)

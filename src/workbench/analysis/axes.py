@@ -9,11 +9,19 @@ from workbench.core.tiles import Shape
 _KEYS = {
     "hidden": ("hidden_size", "n_embd", "d_model", "dim", "model_dim"),
     "vocabulary": ("vocab_size", "padded_vocab_size"),
-    "intermediate": ("intermediate_size", "n_inner", "d_ff", "ffn_dim", "encoder_ffn_dim", "ff_hidden_dim"),
+    "intermediate": (
+        "intermediate_size",
+        "n_inner",
+        "d_ff",
+        "ffn_dim",
+        "encoder_ffn_dim",
+        "ff_hidden_dim",
+        "hidden_dim",
+    ),
     "expert width": ("moe_intermediate_size",),
     "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
     "positions": ("max_position_embeddings", "n_positions", "max_target_positions", "max_source_positions"),
-    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads"),
     "kv heads": ("num_key_value_heads", "n_kv_heads", "num_kv_heads"),
     "head size": ("head_dim", "d_kv"),
     "query rank": ("q_lora_rank",),
@@ -29,6 +37,9 @@ _NEEDS = {
     "head size": re.compile(r"att"),
     "rank": re.compile(r"lora"),
 }
+# Which channels go in and which out is not said: a transposed convolution has them the other way round.
+_CONVOLUTION = re.compile(r"(conv|downsample|shortcut|patch_embed).*weight$")
+_LARGEST_KERNEL = 32
 _QUERY = re.compile(r"(?<![a-z])(q|wq|query)(?![a-z])")
 _KEY_OR_VALUE = re.compile(r"(?<![a-z])(k|v|wk|wv|key|value)(?![a-z])")
 _OUTPUT = re.compile(r"(?<![a-z])(o|wo|out|output)(?![a-z])")
@@ -41,12 +52,15 @@ def axis_labels(name: str, shape: Shape, config: Mapping[str, Any]) -> list[str]
     >>> axis_labels("layers.0.self_attn.k_proj.weight", (192, 576), config)
     ['3 kv heads × 64', 'hidden']
     """
+    if len(shape) == 4 and _CONVOLUTION.search(name.lower()) and shape[2] == shape[3] <= _LARGEST_KERNEL:
+        return ["channels", "channels", "kernel rows", "kernel columns"]
     sizes, name = _sizes(_own_config(name, config)), name.lower()
     meanings = {label: size for label, size in sizes.items() if label not in _NEEDS or _NEEDS[label].search(name)}
     hidden, heads = sizes.get("hidden", 0), sizes.get("heads", 0)
     head = sizes.get("head size") or (hidden // heads if heads else 0)
     kv_heads = sizes.get("kv heads", heads)
-    queries, keys = (f"{heads} heads × {head}", heads * head), (f"{kv_heads} kv heads × {head}", kv_heads * head)
+    queries = f"{heads} heads × {head}", heads * head
+    keys = queries if kv_heads == heads else (f"{kv_heads} kv heads × {head}", kv_heads * head)
     if "att" in name:
         meanings |= dict([queries, keys, ("q, k and v", queries[1] + 2 * keys[1]), ("head size", head)])
     meanings |= {"2 × intermediate": 2 * sizes.get("intermediate", 0), "4 × hidden": 4 * hidden}
@@ -68,8 +82,14 @@ def _own_config(name: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(component := config.get(name.partition(".")[0]), Mapping):
         config = component
     tower = "vision_config" if re.search(r"vision|visual", name) else "audio_config" if "audio" in name else None
-    own = config.get(tower or "text_config")
-    return own if isinstance(own, Mapping) else config
+    if isinstance(own := config.get(tower or "text_config"), Mapping):
+        return own
+    if "backbone" in name and config.keys() & {"backbone", "backbone_config"}:  # a detector's sizes are its head's
+        return {}
+    # An encoder and a decoder may differ. The keys for both are looked up under the encoder's names.
+    if re.search(r"(?<![a-z])decoder\.", name):
+        return {**config, **{f"en{key[2:]}": size for key, size in config.items() if str(key).startswith("decoder_")}}
+    return {**config, "max_target_positions": None}
 
 
 def _sizes(config: Mapping[str, Any]) -> dict[str, int]:

@@ -66,7 +66,7 @@ def _edges(bins: Bins, span: Span | None, is_integer: bool) -> Array:
     count = _USUAL_BINS if bins is None else bins
     if not isinstance(count, int | np.integer) or not 0 < count <= _MOST_BINS:
         raise ArgumentError(f"bins= takes a count from 1 to {_MOST_BINS:,}, or the edges, not {bins!r:.80}.")
-    low, high = map(float, (0, 1) if span is None else span)
+    low, high = (0, 1) if span is None else map(float, span) if np.shape(span) == (2,) else (np.nan, np.nan)
     if not -np.inf < low <= high < np.inf:
         raise ArgumentError(f"range= takes two finite numbers, the smaller first, not {span!r:.80}.")
     if bins is None and is_integer and high - low < _MOST_INTEGER_BINS and max(-low, high) < 2**51:

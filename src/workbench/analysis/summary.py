@@ -13,6 +13,7 @@ import pandas as pd
 from workbench.core.dtypes import Array
 from workbench.core.listing import Listing
 from workbench.core.names import FOLDED
+from workbench.core.text import shape_text
 
 _SEGMENT = re.compile(r"[^./]*[./]?")
 
@@ -105,7 +106,14 @@ class Summary:
             node = closed.pop(int(np.argmax([self.params[node.members].sum() for node in closed])))
             if len(children := list(islice(self.tree.children(node), room + 1))) <= room:
                 opened[node.path], room, closed = children, room - len(children), closed + children
-        return self._walk(lambda node, _: opened.get(node.path, ()), "label")
+        outline = self._walk(lambda node, _: opened.get(node.path, ()), "label")
+        for node in (node for nodes in opened.values() for node in nodes if node.path not in opened):
+            ends = {self.tree.modules[member].removeprefix(node.path): member for member in node.members[:3]}
+            if ends.keys() == {"weight", "bias"}:  # such a pair is not worth three rows, but its shape is wanted
+                leaf, here = self._leaf(ends["weight"]), outline.index == node.path.rstrip("./")
+                shape = leaf["shape"] if isinstance(leaf["shape"], str) else shape_text(leaf["shape"])
+                outline.loc[here & (outline["dtype"] == ""), "shape"] = f"{shape} + bias"
+        return outline
 
     def _walk(self, children: Callable[[Node, int], Iterable[Node]], *more: str) -> pd.DataFrame:
         rows, waiting = [], [iter(children(self.tree.root, 0))]

@@ -57,6 +57,7 @@ class TensorViewing:
         """A matplotlib figure: the "heatmap", the "histogram", or by default both.
 
         Each cell of the heatmap shows the largest magnitude that it covers, so no outlier or NaN is missed.
+        By default, a vector's values are drawn as points in place of the heatmap.
 
         >>> wb.example()["model.layers.0.self_attn.o_proj.weight"].plot().savefig("banded.png")
         """
@@ -73,5 +74,9 @@ class TensorViewing:
         from workbench.views.widgets.store import tensor_detail
 
         pane = DetailPane(executor=executor)
-        pane.show(tensor_detail(self.name, self.lazy, self._axis_labels(), executor))
+        try:
+            pane.show(tensor_detail(self.name, self.lazy, self._axis_labels(), executor))
+        except KeyboardInterrupt:
+            pane.close()
+            raise
         return pane

@@ -1,5 +1,6 @@
 """How a `Store` is shown."""
 
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -43,8 +44,8 @@ class Viewing(StoreBase):
         """
         from workbench.analysis.summary import Summary
 
-        if depth is not None and depth < 1:
-            raise ArgumentError(f"depth= counts levels from 1, so {depth} would leave nothing.")
+        if depth is not None and not (isinstance(depth, Integral) and depth >= 1):
+            raise ArgumentError(f"depth= takes a number of levels, from 1, not {depth!r:.60}.")
         return Summary(self.checkpoint.listing).table(depth)
 
     def plot(self, kind: str = "params", *, executor: ExecutorLike = None) -> "Figure":
@@ -55,6 +56,7 @@ class Viewing(StoreBase):
 
         >>> wb.example().select("*.mlp.*").plot("std").savefig("std.png")
         """
+        from workbench.convert.packed import detect
         from workbench.views import plots
 
         listing = self.checkpoint.listing
@@ -65,7 +67,9 @@ class Viewing(StoreBase):
                 f"A store has no plot called {kind!r:.60}. Use params, dtypes, {', '.join(STATISTICS)}."
             )
         counted = listing.table[listing.counted[listing.order]]
-        return plots.parameters(counted) if kind == "params" else plots.dtypes(counted)
+        if kind == "dtypes":
+            return plots.dtypes(counted)
+        return plots.parameters(counted, "stored values" if detect(self.checkpoint) else "parameters")
 
     def explore(self, *, stats: bool = False, executor: ExecutorLike = None) -> "Explorer":
         """A widget: the table with filters and a module tree, and the statistics and heatmap of the row clicked.

@@ -84,11 +84,16 @@ def cell_text(column: object, value: Any) -> str:
     return number(float(value)) if isinstance(value, float | np.floating) else str(value)
 
 
+def is_number(kind: Any) -> bool:
+    """Whether a column of this dtype is aligned to the right."""
+    return pd.api.types.is_numeric_dtype(kind) and not pd.api.types.is_bool_dtype(kind)
+
+
 def _shown(frame: pd.DataFrame, most: int | None) -> tuple[pd.DataFrame, list[bool]]:
     """The first rows with a named index as columns, and which columns hold numbers."""
     head = frame if most is None else frame.head(most)
     head = head.reset_index() if any(head.index.names) else head
-    return head, [pd.api.types.is_numeric_dtype(kind) and not pd.api.types.is_bool_dtype(kind) for kind in head.dtypes]
+    return head, list(map(is_number, head.dtypes))
 
 
 def _more(frame: pd.DataFrame, shown: pd.DataFrame) -> str:

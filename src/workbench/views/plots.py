@@ -47,11 +47,11 @@ def _bar_figure(modules: "pd.Index[str]", title: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def parameters(table: pd.DataFrame) -> Figure:
+def parameters(table: pd.DataFrame, noun: str = "parameters") -> Figure:
     """Where the parameters are: a bar for each module, with its layers added up."""
     sums = _by_module(table, "params").sum(axis=1)
     total = int(sums.sum())
-    figure, axes = _bar_figure(sums.index, f"Where the {short_count(total)} parameters are")
+    figure, axes = _bar_figure(sums.index, f"Where the {short_count(total)} {noun} are")
     bars = axes.barh(range(len(sums)), sums, 0.7)
     axes.bar_label(bars, [f"{short_count(n)} · {share_text(n / max(total, 1))}" for n in sums], padding=4, fontsize=8.5)
     axes.set_xlim(0, max(sums.max(), 1) * 1.25)
@@ -109,7 +109,7 @@ def by_layer(
     mesh = axes.pcolormesh(np.ma.masked_invalid(grid.to_numpy()), cmap=ramp, norm=norm, **lines)
     if undefined.any():
         axes.plot(*np.array(np.nonzero(undefined))[::-1] + 0.5, "x", color=NAN_COLOUR)
-        notes.append("× is not finite")
+        notes.append("× has no finite value")
     names = [label(layers[column], 12) if column < len(layers) else "–" for column in map(int, grid.columns)]
     stride = -(-len(names) * max(2, *map(len, names)) // 44)
     axes.set_xticks(np.arange(0, len(names), stride) + 0.5, names[::stride])

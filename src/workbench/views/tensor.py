@@ -25,11 +25,11 @@ def facts_text(array: LazyArray) -> str:
 
 def tensor_page(name: str, array: LazyArray, labels: Sequence[str]) -> Html:
     return html.page(
-        name, facts_text(array), tag("div", shape_drawing(array.shape, labels), _corner(array), cls="wb-pair")
+        name, facts_text(array), tag("div", shape_drawing(array.shape, labels), first_values(array), cls="wb-pair")
     )
 
 
-def _corner(array: LazyArray) -> Html | None:
+def first_values(array: LazyArray) -> Html | None:
     """The first few values, which are cheap to read in every format."""
     if why := array.why_unreadable:
         return html.banner("note", f"The values cannot be read: {why}.")

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from workbench.analysis.heatmap import Plane, shown_axes
 from workbench.analysis.histogram import histogram
 from workbench.core.arrays import LazyArray
+from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import number, shape_text
@@ -19,7 +20,11 @@ from workbench.views.colours import HEATMAP, INF_COLOUR, NAN_COLOUR
 from workbench.views.figures import label, new_figure
 
 _CELLS = (256, 384)  # fewer than the pixels, so that no cell is dropped
-_MOST_RINGS = 40
+_MOST_RINGS, _MOST_POINTS = 40, 16_384
+_LARGEST_ON_AXIS = 1e300  # matplotlib's own arithmetic overflows near the largest float64
+_MARKS = ("NaN", np.isnan, NAN_COLOUR, "o"), ("Inf", np.isinf, INF_COLOUR, "s")
+_LEGEND: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+_LEGEND |= {"ncols": 2, "frameon": False, "fontsize": 9}
 _RAMPS: Any = HEATMAP["light"]
 _RAMP = colors.LinearSegmentedColormap.from_list("workbench", [*_RAMPS["negative"][:0:-1], *_RAMPS["positive"]])
 
@@ -37,11 +42,14 @@ def tensor_figure(
     else:
         figure, left = new_figure(7, 4.2 if kind == "heatmap" else 3)
         right = left
-    if kind != "histogram":
+    if kind is None and array.size == max(array.shape, default=1):
+        draw_points(left, array, labels, executor)
+    elif kind != "histogram":
         draw_heatmap(left, array, labels, executor)
     if kind != "heatmap":
         draw_histogram(right, histogram(array, executor=executor), array.size)
-    figure.suptitle(f"{label(name, 70)}   {label(shape_text(array.shape), 40)} {array.dtype}", fontsize=11)
+    dtype = f"{array.dtype}, by magnitude" if array.dtype.kind == "complex" else array.dtype
+    figure.suptitle(f"{label(name, 70)}   {label(shape_text(array.shape), 40)} {dtype}", fontsize=11)
     return figure
 
 
@@ -50,11 +58,41 @@ def draw_histogram(axes: Axes, bins: pd.DataFrame, size: int) -> None:
     counts, edges = bins["count"].to_numpy(), np.append(bins["left"], bins["right"].iloc[-1])
     axes.set_yscale("log")
     axes.set_ylim(0.6, max(counts.max(), 10) * 1.5)
-    axes.stairs(counts, edges, fill=True)
+    axes.stairs(counts, _on_axis(edges), fill=True)
     left_out = size - counts.sum()
     axes.set_xlabel("value" + (f" ({left_out:,} NaN or Inf left out)" if left_out else ""), fontsize=9)
     axes.set_ylabel("count", fontsize=9)
-    axes.locator_params(axis="x", nbins=6)
+    axes.locator_params(axis="x", nbins=5)
+
+
+def _on_axis(values: Array) -> Array:
+    values = values.astype(np.float64)
+    if np.abs(values[np.isfinite(values)]).max(initial=0) > _LARGEST_ON_AXIS:
+        raise ArgumentError(f'Values beyond {_LARGEST_ON_AXIS:g} do not fit on an axis. Use plot("heatmap").')
+    return values
+
+
+def draw_points(axes: Axes, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> None:
+    """A vector's values. Colours centred on zero cannot tell apart a norm's weights, which are all near 1."""
+    tile = Plane(array, executor=executor).tile((_MOST_POINTS, _MOST_POINTS))
+    values, step = _on_axis(tile.values.ravel()), max(tile.step)
+    places = np.arange(len(values)) * step
+    axes.plot(places, values, ".", ms=3 if len(values) > 100 else 7)
+    for name, find, colour, _ in _MARKS:
+        if (found := find(values)).any():
+            axes.vlines(places[found], 0, 1, colour, label=name, transform=axes.get_xaxis_transform())
+            axes.legend(**_LEGEND)
+    axes.xaxis.set_major_locator(_whole_numbers())
+    axes.set_ylabel("value", fontsize=9)
+    if array.shape:
+        axis = array.shape.index(array.size)
+        axes.set_xlabel(label(labels[axis] or f"axis {axis}"), fontsize=9)
+    if step > 1:
+        axes.set_title(f"each point: the largest magnitude of {step:,}", loc="left", fontsize=8.5, color="#666")
+
+
+def _whole_numbers() -> ticker.Locator:
+    return ticker.MaxNLocator(6, integer=True, min_n_ticks=1)
 
 
 def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> None:
@@ -67,22 +105,19 @@ def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: 
         "interpolation": "nearest",
     }
     image = axes.imshow(scale.along(tile.values), _RAMP, vmin=-1, vmax=1, **placing)
-    for name, found, colour, marker in (
-        ("NaN", np.isnan(tile.values), NAN_COLOUR, "o"),
-        ("Inf", np.isinf(tile.values), INF_COLOUR, "s"),
-    ):
-        if found.any():
+    for name, find, colour, marker in _MARKS:
+        if (found := find(tile.values)).any():
             axes.imshow(np.ma.masked_equal(found, False), colors.ListedColormap([colour]), **placing)
             y, x = ((np.argwhere(found)[: _MOST_RINGS * (found.sum() <= _MOST_RINGS)] + 0.5) * tile.step - 0.5).T
             axes.plot(x, y, marker, color=colour, fillstyle="none", ms=10, mew=2, label=name, clip_on=False)
-            axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, fontsize=9, borderaxespad=0)
+            axes.legend(**_LEGEND)
     if scale.has_far_outlier:
         y, x = (np.argwhere(np.abs(tile.values) == scale.peak)[0] + 0.5) * tile.step - 0.5
         axes.plot(x, y, "o", color="#222", fillstyle="none", ms=10, mew=1, clip_on=False)
     axes.set(xlim=(-0.5, plane.shape[1] - 0.5), ylim=(plane.shape[0] - 0.5, -0.5))
     titles = ["", "", *(labels[axis] or f"axis {axis}" for axis in shown_axes(array.shape))][-2:]
     for axis, title in zip((axes.yaxis, axes.xaxis), titles, strict=True):
-        axis.set_major_locator(ticker.MaxNLocator(6, integer=True) if title else ticker.NullLocator())
+        axis.set_major_locator(_whole_numbers() if title else ticker.NullLocator())
         axis.set_label_text(label(title), fontsize=9)
     if tile.values.size < array.size:
         axes.set_title("each cell: the largest magnitude that it covers", loc="left", fontsize=8.5, color="#666")

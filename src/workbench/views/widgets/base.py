@@ -21,8 +21,10 @@ def script(*names: str) -> str:
     return "\n".join(map(_asset, ("shared.js", *names)))
 
 
-def error_text(error: Exception) -> str:
+def error_text(error: BaseException) -> str:
     """An error as a widget shows it."""
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
     return printable(str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}", 1200)
 
 
@@ -79,7 +81,7 @@ class Answering(Closing, anywidget.AnyWidget):
         """The reply to a request from the browser."""
         try:
             reply = getattr(self, f"_answer_{request['ask']}")(**request.get("with", {}))
-        except Exception as error:  # Jupyter would only log it, and the widget would wait for ever
+        except (Exception, KeyboardInterrupt) as error:  # Jupyter only logs these, and the widget would wait for ever
             reply = {"error": error_text(error)}
         return {"id": request.get("id"), **reply}
 

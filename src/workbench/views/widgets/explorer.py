@@ -51,11 +51,16 @@ class DetailPane(Panel):
         self._detail, array = detail, detail.array
         self._head.value = _markup(detail.head)
         if array and array.nbytes > _UNASKED_REMOTE_BYTES and any(source.remote for source in array.sources()):
-            self._side.value = _markup(detail.side)
-            self.heatmap.show(None)
-            self._fetch.description, self._fetch.layout.display = f"Fetch {byte_size(array.nbytes)} and draw", None
+            self._offer(f"Fetch {byte_size(array.nbytes)} and draw")
         else:
             self._read()
+
+    def _offer(self, action: str, why: Html | None = None) -> None:
+        """Read nothing until the button is pressed."""
+        assert self._detail
+        self.heatmap.show(None)
+        self._side.value = _markup(self._detail.side, why)
+        self._fetch.description, self._fetch.layout.display = action, None
 
     def _read(self) -> None:
         assert self._detail
@@ -67,8 +72,10 @@ class DetailPane(Panel):
             try:
                 self._side.value = _markup(side, scanned())
             except Exception as error:  # Jupyter would only log it
-                self._side.value = _markup(side, html.banner("error", error_text(error)))
-                self.heatmap.show(None)
+                self._offer("Try again", html.banner("error", error_text(error)))
+            except KeyboardInterrupt as interrupt:
+                self._offer("Try again", html.banner("note", error_text(interrupt)))
+                raise  # the caller may be a cell, which has to stop
 
 
 class Explorer(Panel):

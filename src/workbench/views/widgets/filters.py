@@ -1,7 +1,6 @@
 """Filtering and sorting a table's rows, quickly enough to follow typing at 100,000 of them."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,8 @@ import pandas as pd
 from workbench.core import selection
 from workbench.core.dtypes import Array
 from workbench.core.names import NameParts
+
+_MOST_PADDED_BYTES = 32 << 20
 
 
 class Filter(NamedTuple):
@@ -21,21 +22,26 @@ class Filter(NamedTuple):
     choices: Sequence[str] = ()
 
 
+def _folded(text: str) -> bytes:
+    return text.lower().encode(errors="surrogatepass")
+
+
 def text_filter(key: str, texts: "pd.Index[Any] | pd.Series[Any]", hint: str = "") -> Filter:
     """Every word typed must occur, in any case. `*` in a word stands for anything."""
-    lowered = list(map(str.lower, map(str, texts.to_numpy(object).tolist())))
+    lowered = [_folded(str(text)) for text in texts.to_numpy(object).tolist()]
+    # NumPy searches bytes of one width ten times as fast as Python does, but one long text would widen them all.
+    is_even = len(lowered) * max(map(len, lowered), default=0) <= _MOST_PADDED_BYTES
+    column = np.array(lowered, "S" if is_even else object)
+    find: Any = np.strings.find if is_even else np.frompyfunc(bytes.find, 3, 1)
 
     def mask(typed: str) -> Array:
-        rows, left = np.arange(len(lowered)), lowered
-        for word in typed.lower().split():
-            ends = np.zeros(len(rows), np.intp)  # of the word's previous piece, in each row that is left
-            for piece in filter(None, word.split("*")):
-                starts = np.fromiter(map(str.find, left, repeat(piece), ends.tolist()), np.intp, len(rows))
-                found = starts >= 0
-                rows, ends = rows[found], starts[found] + len(piece)
-                left = left if found.all() else list(compress(left, found.tolist()))
-        passed = np.zeros(len(texts), bool)
-        passed[rows] = True
+        passed = np.ones(len(column), bool)
+        for word in typed.split():
+            ends = np.zeros(len(column), np.intp)  # of the word's previous piece
+            for piece in filter(None, _folded(word).split(b"*")):
+                starts = find(column, piece, ends).astype(np.intp)
+                passed &= starts >= 0
+                ends = starts + len(piece)
         return passed
 
     return Filter(key, hint or f"Filter by {key}", mask)
@@ -63,7 +69,7 @@ def usual_filters(frame: pd.DataFrame) -> list[Filter]:
     is_text = frame.index.inferred_type in ("string", "empty")
     filters = [text_filter(str(frame.index.name or "name"), frame.index)] if is_text else []
     makers = {"dtype": choice_filter, "shape": shape_filter}
-    return filters + [make(key, frame[key]) for key, make in makers.items() if key in frame]
+    return filters + [make(key, frame[key]) for key, make in makers.items() if key in frame and len(frame)]
 
 
 def sort_keys(column: "pd.Index[Any] | pd.Series[Any]") -> Array:

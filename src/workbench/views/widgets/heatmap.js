@@ -1,7 +1,8 @@
 // The heatmap's controls. Pairs are [rows, columns] throughout, and a view is a [start, stop] for each.
 
 const LARGEST_CELL = [44, 72]; // pixels, where zooming in ends
-const STRIP = 64; // the height of a single row
+const STRIP = 64; // the greatest height of a row
+const TRACE = 200; // the height of a vector, whose values are drawn as points above a band of colour
 const MARKS = { nan: "NaN", inf: "Inf", peak: "largest" };
 const HELP = "Drag or scroll to zoom · shift-drag to pan · double-click to reset";
 
@@ -22,6 +23,7 @@ function heatmap(model, spec, preferences) {
   const size = axes.map((axis) => (axis === null ? 1 : spec.shape[axis]));
   const spare = spec.shape.map((_, axis) => axis).filter((axis) => !axes.includes(axis) && spec.shape[axis] > 1);
   const titles = axes.map((axis) => (axis === null ? null : spec.labels[axis] || `axis ${axis}`));
+  const isVector = size[0] === 1;
   const whole = () => size.map((length) => [0, length]);
   const at = {}; // the position on each spare axis that is not reduced
   const scene = { view: whole() };
@@ -36,7 +38,7 @@ function heatmap(model, spec, preferences) {
   const readout = make("span", "wb-readout");
   const legend = make("span", "wb-legend");
   const find = make("button", "wb-button", { onclick: findPeak }, "Find largest");
-  const reset = make("button", "wb-button", { onclick: () => look(whole()) }, "Reset");
+  const reset = make("button", "wb-button", { onclick: startAgain }, "Reset");
   const absolute = make("button", "wb-button", { title: "Colour by magnitude alone" }, "Magnitude");
   absolute.onclick = () => ((preferences.magnitudes = !preferences.magnitudes), restyle());
   const sliders = spare.map((axis) => slider(spec, axis, hold));
@@ -47,9 +49,9 @@ function heatmap(model, spec, preferences) {
   function restyle() {
     const [width, ratio] = [element.clientWidth, window.devicePixelRatio || 1];
     if (!width) return;
-    const left = axes[0] === null ? 10 : 26 + 7 * String(size[0]).length;
-    const height = Math.min(spec.height, STRIP * size[0]);
-    scene.plot = { start: [10, left], size: [height, Math.max(width - left - 76, 40)] };
+    const left = isVector ? 64 : 26 + 7 * String(size[0]).length;
+    const height = Math.min(spec.height, isVector ? TRACE : STRIP * size[0]);
+    scene.plot = { start: [10, left], size: [height, Math.max(width - left - 84, 40)] };
     Object.assign(canvas, { width: Math.round(width * ratio), height: Math.round((height + 46) * ratio) });
     canvas.style.height = `${height + 46}px`;
     scene.context = Object.assign(canvas.getContext("2d"), { font: FONT });
@@ -73,7 +75,8 @@ function heatmap(model, spec, preferences) {
       const reply = await ask(model, "tile", wanted);
       tile = { ...reply, at: wanted.at, values: new (reply.wide ? Float64Array : Float32Array)(reply.data) };
       colour(tile);
-      if (isWhole([rows, columns])) describe((overview = tile));
+      if (isWhole([rows, columns]) && JSON.stringify(at) === JSON.stringify(wanted.at)) overview = tile;
+      describe();
       error.show("");
     } catch (failure) {
       error.show(failure.message);
@@ -82,34 +85,37 @@ function heatmap(model, spec, preferences) {
     draw();
   });
 
-  function describe({ image: { marks } }) {
-    const kinds = Object.entries(MARKS).filter(([kind]) => marks[kind].length);
+  /** The legend is of the part in view, and Find goes to what the whole holds. */
+  function describe() {
+    const kinds = ({ image }) => Object.entries(MARKS).filter(([kind]) => image.marks[kind].length);
     const key = ([kind, name]) => make("span", `wb-${kind}`, { style: `--wb-tone: ${spec.colours[kind]}` }, name);
-    legend.replaceChildren(...kinds.map(key));
-    find.textContent = `Find ${kinds[0]?.[1] ?? "largest"}`;
+    legend.replaceChildren(...kinds(tile).map(key));
+    find.textContent = `Find ${kinds(overview ?? tile)[0]?.[1] ?? "largest"}`;
   }
 
   function draw() {
     const { context, plot } = scene;
     context.clearRect(0, 0, element.clientWidth, plot.size[0] + 46);
-    paintAxes(scene, titles);
+    paintAxes(scene, isVector ? [null, titles[1]] : titles);
     if (tile) {
+      const cells = isVector ? bandOf(scene) : scene;
+      if (isVector) paintTrace(scene, tile, preferences.magnitudes);
       context.save();
       context.beginPath();
       context.rect(plot.start[1], plot.start[0], plot.size[1], plot.size[0]);
       context.clip();
-      for (const each of new Set([overview, tile])) if (each) paintTile(scene, each);
-      paintValues(scene, tile);
+      for (const each of new Set([overview, tile])) if (each) paintTile(cells, each);
+      paintValues(cells, tile);
       if (drag?.to && !drag.pans) {
         const box = [drag.from[1], drag.from[0], drag.to[1] - drag.from[1], drag.to[0] - drag.from[0]];
         Object.assign(context, { fillStyle: "rgba(128, 128, 128, 0.3)", strokeStyle: scene.ink }).fillRect(...box);
         context.strokeRect(...box);
       }
       context.restore();
-      paintMarks(scene, tile);
+      paintMarks(cells, tile);
       paintColourBar(scene, tile, preferences.magnitudes);
     }
-    reset.disabled = isWhole(scene.view);
+    reset.disabled = isWhole(scene.view) && !Object.keys(at).length && error.element.hidden;
     say();
   }
 
@@ -131,10 +137,11 @@ function heatmap(model, spec, preferences) {
       .join(", ");
     const value = tile.values[cell[0] * tile.shape[1] + cell[1]];
     const verb = !index.includes(":") ? "=" : Number.isFinite(value) ? "peaks at" : "holds";
-    readout.textContent = `[${index}] ${verb} ${valueText(value, tile.wide ? 15 : 7)}`;
+    const subject = spec.complex ? `abs([${index}])` : `[${index}]`;
+    readout.textContent = `${subject} ${verb} ${valueText(value, tile.wide ? 15 : 7)}`;
   }
 
-  const shortest = (side) => Math.min(scene.plot.size[side] / LARGEST_CELL[side], size[side]);
+  const shortest = (side) => clamp(scene.plot.size[side] / LARGEST_CELL[side], 1, size[side]);
 
   function look(view) {
     scene.view = view.map(([start, stop], side) => {
@@ -169,16 +176,26 @@ function heatmap(model, spec, preferences) {
     fetchTile();
   }
 
+  function moveSliders(positionOn) {
+    spare.forEach((axis, place) => {
+      const input = sliders[place].querySelector("input");
+      input.value = positionOn(axis);
+      input.oninput();
+    });
+  }
+
+  function startAgain() {
+    asked = ""; // a tile that failed is asked for again
+    look(whole());
+    moveSliders(() => -1);
+  }
+
   async function findPeak() {
     try {
       const { index } = await ask(model, "peak", { version: spec.version, at });
       const centre = axes.map((axis) => (index[axis] ?? 0) + 0.5);
-      spare.forEach((axis, place) => {
-        const input = sliders[place].querySelector("input");
-        input.value = index[axis];
-        input.oninput();
-      });
       look(centre.map((middle) => [middle, middle]));
+      moveSliders((axis) => index[axis]);
       pointer = centre.map((middle, side) => toPixel(scene, side, middle));
       say();
     } catch (failure) {

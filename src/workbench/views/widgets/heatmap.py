@@ -52,6 +52,7 @@ class Heatmap(Answering):
             "shape": array.shape,
             "axes": shown_axes(array.shape),
             "labels": list(labels),
+            "complex": array.dtype.kind == "complex",
             "size": byte_size(array.nbytes),
             "height": self._height,
             "colours": HEATMAP,

@@ -3,6 +3,7 @@
 const FONT = "11px system-ui, sans-serif";
 const SHADES = 256;
 const MOST_RINGS = 40;
+const BAND = 22; // the height of a vector's colours
 
 const channels = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
 const pixel = ([red, green, blue]) => (255 << 24) | (blue << 16) | (green << 8) | red;
@@ -103,6 +104,32 @@ function paintValues(scene, tile) {
     context.fillStyle = Number.isFinite(value) && strong !== colours.dark ? "#fff" : "#111";
     context.fillText(valueText(value, 3), x + width / 2, y + height / 2);
   });
+}
+
+/** The scene of a vector's colours, which lie along the foot of the plot. */
+function bandOf(scene) {
+  const { start, size } = scene.plot;
+  return { ...scene, plot: { start: [start[0] + size[0] - BAND, start[1]], size: [BAND, size[1]] } };
+}
+
+/** A vector's values as points. Colours centred on zero cannot tell apart a norm's weights, which are all near 1. */
+function paintTrace(scene, tile, magnitudes) {
+  const { context, plot } = scene;
+  const values = magnitudes ? tile.values.map(Math.abs) : tile.values;
+  const finite = values.filter(Number.isFinite);
+  if (!finite.length) return;
+  const [low, high] = [Math.min(...finite), Math.max(...finite)];
+  const share = (value) => (high > low ? (high / 2 - value / 2) / (high / 2 - low / 2) : 0.5);
+  const level = (value) => plot.start[0] + 8 + share(value) * (plot.size[0] - BAND - 16);
+  Object.assign(context, { fillStyle: scene.ink, globalAlpha: 0.72, textAlign: "right", textBaseline: "middle" });
+  for (const end of new Set([low, high])) context.fillText(valueText(end), plot.start[1] - 5, level(end), 58);
+  values.forEach((value, cell) => {
+    const [left, , width] = cellsBox(scene, tile, [0, cell]);
+    const [x, dot] = [left + width / 2, clamp(width, 2, 5)];
+    const inView = x >= plot.start[1] && x <= plot.start[1] + plot.size[1];
+    if (inView && Number.isFinite(value)) context.fillRect(x - dot / 2, level(value) - dot / 2, dot, dot);
+  });
+  context.globalAlpha = 1;
 }
 
 /** One small cell is easy to miss, so a few NaNs get circles, Infs squares, and a far outlier a thin circle. */

@@ -11,6 +11,7 @@ from workbench.analysis.stats import array_stats
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.scan import ExecutorLike
+from workbench.core.text import number
 from workbench.views import html, overview, tensor
 from workbench.views.html import Html, tag
 from workbench.views.widgets.explorer import Detail, Explorer
@@ -19,17 +20,24 @@ from workbench.views.widgets.table import Table
 _STATISTICS = ["std", "abs_max", "nans", "infs", "zeros"]
 
 
-def tensor_detail(name: str, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> Detail:
+def tensor_detail(
+    name: str, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None, file: str = ""
+) -> Detail:
     """A tensor's shape, statistics, histogram and heatmap."""
-    head = html.heading(name, tensor.facts_text(array))
+    head = html.heading(name, " · ".join(filter(None, (tensor.facts_text(array), file))))
     drawing = tensor.shape_drawing(array.shape, labels)
-    if why := array.why_unreadable:
-        return Detail(head, tag("div", drawing, html.banner("note", f"The values cannot be read: {why}.")))
+    if array.why_unreadable or array.size < 2:
+        return Detail(tag("div", head, drawing, tensor.first_values(array)))
 
     def scanned() -> Html:
         stats = array_stats(array, executor)
         bins = histogram(array, executor=executor, stats=stats)
-        return tag("div", tensor.statistics(stats, array.size), tensor.histogram_chart(bins))
+        note = (
+            html.banner("note", "Complex values are shown by their magnitude.")
+            if array.dtype.kind == "complex"
+            else None
+        )
+        return tag("div", tensor.statistics(stats, array.size), tensor.histogram_chart(bins), note)
 
     return Detail(head, drawing, scanned, array, labels)
 
@@ -46,17 +54,18 @@ def store_explorer(
             tied=(pd.Index(listing.ties).duplicated(keep=False) & pd.notna(listing.ties))[listing.order]
         )
         columns.append("tied")
-    if len(pd.unique(listing.files)) > 1:
-        columns.append("file")
+    is_sharded = len(pd.unique(listing.files)) > 1
 
     def detail(name: str) -> Detail:
         array = listing[name]
-        return tensor_detail(name, array, axis_labels(name, array.shape, checkpoint.config), executor)
+        file = listing.files[listing.row(name)] if is_sharded else ""
+        return tensor_detail(name, array, axis_labels(name, array.shape, checkpoint.config), executor, file)
 
     figures = " · ".join(f"{value} {label}" for label, value in overview.totals(checkpoint).items())
     heading = tag(
         "div", html.heading(checkpoint.name or "Store", figures), *overview.findings(checkpoint, "error", "warning")
     )
-    table = Table(frame, columns, tree="module", noun="tensor", ordered=True)
+    formats = dict.fromkeys(("std", "abs_max"), lambda value: "" if pd.isna(value) else number(value))
+    table = Table(frame, columns, tree="module", formats=formats, noun="tensor", ordered=True)
     hint = "Click a tensor to see its statistics, histogram and heatmap."
     return Explorer(table, detail, select, heading=heading, hint=hint, executor=executor)

@@ -2,7 +2,7 @@
 
 const ROW = 24;
 const PAGE = 200;
-const NARROWEST_TEXT = 36; // characters
+const NARROWEST = { name: 30, other: 16 }; // characters
 const TALLEST = 8e6; // browsers refuse much taller elements
 
 function save(model, trait, value) {
@@ -158,13 +158,15 @@ function render({ model, el }) {
     const focused = [...header.children].indexOf(document.activeElement);
     const columns = model.get("_spec").columns;
     // Long text takes the spare room, and gives some up before the table has to scroll sideways.
-    const least = columns.map(({ width }) => Math.min(width, NARROWEST_TEXT));
+    const least = columns.map(({ width, numeric }, at) =>
+      numeric ? width : Math.min(width, at ? NARROWEST.other : NARROWEST.name),
+    );
     const widths = columns.map(({ width, numeric }, at) => {
-      const room = `calc(${least[at]}ch + 16px)`;
-      return numeric || width < 16 ? room : `minmax(${room}, ${width}fr)`;
+      const room = `calc(${least[at]}ch + 12px)`;
+      return numeric || width <= NARROWEST.other ? room : `minmax(${room}, ${width * (at ? 1 : 2)}fr)`;
     });
     pane.style.setProperty("--wb-columns", [...(ticks ? ["26px"] : []), ...widths].join(" "));
-    track.style.minWidth = `calc(${least.reduce((sum, each) => sum + each)}ch + ${16 * columns.length + 26 * ticks}px)`;
+    track.style.minWidth = `calc(${least.reduce((sum, each) => sum + each)}ch + ${12 * columns.length + 26 * ticks + 4}px)`;
     header.replaceChildren(...(ticks ? [make("span")] : []), ...headerCells(model));
     header.children[focused]?.focus();
   }

@@ -10,8 +10,9 @@ import traitlets
 
 from workbench.analysis.summary import ModuleTree
 from workbench.core.dtypes import Array
-from workbench.core.text import printable
-from workbench.views.html import cell_text
+from workbench.core.errors import ArgumentError
+from workbench.core.text import printable, some
+from workbench.views.html import cell_text, is_number
 from workbench.views.widgets.base import Answering, error_text, script
 from workbench.views.widgets.filters import Filter, sort_keys, usual_filters
 
@@ -54,7 +55,7 @@ class Table(Answering):
         self._wanted, self._formats = columns, formats
         self._take(frame, ordered)
         boxes = [{"key": each.key, "hint": each.hint, "choices": list(each.choices)} for each in self._filters]
-        rows = min(rows, max(len(frame), 5 if tree else 2)) if len(frame) else rows
+        rows = min(rows, max(len(frame), 5 if tree else 2)) if len(frame) or not tree else 2
         spec = {"columns": self._headers(), "filters": boxes, "tree": tree, "noun": noun, "rows": rows, "ticks": ticks}
         super().__init__(_spec=spec, _shown={"version": 0, "count": len(frame), "total": len(frame), "error": ""})
 
@@ -103,16 +104,26 @@ class Table(Answering):
         return [printable(write(value), _LONGEST_CELL) for value in self._columns[name].take(rows).tolist()]
 
     def _headers(self) -> list[dict[str, Any]]:
-        """Each column's name and alignment, and its width in characters, from rows spread over the table."""
-        sample = self._order[:: len(self._order) // 300 | 1]
+        """Each column's name and alignment, and its width in characters, from a spread of rows and the largest."""
+        numeric = {name: is_number(column.dtype) for name, column in self._columns.items()}
+        sizes = (np.nan_to_num(sort_keys(self._columns[name])) for name in numeric if numeric[name])
+        largest = np.array([np.abs(size).argmax() for size in sizes if size.size], np.intp)
+        sample = np.append(self._order[:: len(self._order) // 300 | 1], largest)
         return [
             {
                 "name": name,
-                "numeric": pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column),
-                "width": min(max(len(name) + 2, *map(len, self._cells(name, sample)), 4), _WIDEST_COLUMN),
+                "numeric": numeric[name],
+                "width": min(max(len(name) + 1, *map(len, self._cells(name, sample)), 4), _WIDEST_COLUMN),
             }
-            for name, column in self._columns.items()
+            for name in self._columns
         ]
+
+    @traitlets.validate("filters")
+    def _known_filters(self, proposal: Any) -> Any:
+        keys = [each.key for each in self._filters]
+        if unknown := [key for key in proposal["value"] if key not in keys]:
+            raise ArgumentError(f"This table has no filter called {some(unknown)}. Its filters are {some(keys)}.")
+        return proposal["value"]
 
     @traitlets.observe("filters", "sort", "branch")
     def _arrange(self, _: object = None) -> None:
