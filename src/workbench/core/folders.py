@@ -27,6 +27,11 @@ class Folder(ABC):
     @abstractmethod
     def _subfolder(self, name: str) -> "Folder": ...
 
+    @property
+    def parent(self) -> "Folder | None":
+        """The folder above, where it is part of the same disk or repository."""
+        return None
+
     def inside(self, name: str) -> str:
         clean = posixpath.normpath(name.replace("\\", "/"))
         if clean.split("/")[0] in ("", "..") or PureWindowsPath(clean).drive or "\0" in clean:
@@ -56,6 +61,10 @@ class LocalFolder(Folder):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(path))
         self.name = str(self.path)
+
+    @property
+    def parent(self) -> "LocalFolder":
+        return LocalFolder(self.path.parent)
 
     def entries(self) -> list[str]:
         try:

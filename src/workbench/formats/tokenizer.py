@@ -1,10 +1,8 @@
 """Finding and loading a tokenizer: in a checkpoint's metadata, beside its weights, at a path, or as an object."""
 
 import os
-import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ import pandas as pd
 
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, NotFoundError
-from workbench.core.folders import Folder, LocalFolder
+from workbench.core.folders import Folder
 from workbench.core.text import public_url, some
 from workbench.formats import files, tokenizer_files, tokenizer_gguf
 from workbench.formats.base import File
@@ -62,22 +60,12 @@ def _above(folder: Folder) -> Tokenizer | None:
     """The tokenizer of weights that by custom have a subfolder to themselves."""
     name = re.split(r"[/\\]", folder.name)[-1]
     if name in _EXPORT_FOLDERS:
-        place = _parent(folder)
-    elif re.fullmatch(TEXT_ENCODER, name) and (pipeline := _parent(folder)):
+        place = folder.parent
+    elif re.fullmatch(TEXT_ENCODER, name) and (pipeline := folder.parent):
         place = pipeline_tokenizer(pipeline, name)
     else:
         return None
     return tokenizer_in(place) if place else None
-
-
-def _parent(folder: Folder) -> Folder | None:
-    if isinstance(folder, LocalFolder):
-        return LocalFolder(folder.path.parent)
-    from workbench.formats.remote.hub import HubFolder
-
-    if isinstance(folder, HubFolder) and folder.address.path:
-        return replace(folder, address=folder.address._replace(path=posixpath.dirname(folder.address.path)))
-    return None
 
 
 def _in_metadata(checkpoint: Checkpoint) -> Tokenizer | None:

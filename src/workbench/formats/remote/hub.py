@@ -136,6 +136,11 @@ class HubFolder(Folder):
     def name(self) -> str:  # type: ignore[override]
         return str(self.address)
 
+    @property
+    def parent(self) -> "HubFolder | None":
+        above = self.address._replace(path=self.address.path.rpartition("/")[0])
+        return replace(self, address=above) if self.address.path else None
+
     def __repr__(self) -> str:
         return f"HubFolder({self.name})"  # without the token
 
