@@ -24,8 +24,8 @@ PeftModel.from_pretrained(model, {adapter!r}).merge_and_unload().save_pretrained
 
 
 def same_weights(ours, theirs):
-    """The two round in different places, so a value's last bit may differ."""
-    assert wb.diff(theirs, ours).table["rel_l2"].fillna(1).max() < 0.005
+    """DoRA's norms are summed in another order, so a value's last bit may differ."""
+    assert wb.diff(theirs, ours).table["rel_l2"].fillna(1).max() < 1e-4
 
 
 def same_spectra(ours, theirs):

@@ -72,15 +72,15 @@ class _Summed(LazyArray):
 
     def _block(self, box: Box) -> Array:
         from workbench.core.simd import kernel_input
-        from workbench.lora.kernels import RANKS_AT_ONCE, add_product
+        from workbench.lora.kernels import RANKS_AT_ONCE, ROWS_AT_ONCE, add_product
 
         (weights, left, right), (rows, columns), kind = self.parts, tiles.extents(box), self.dtype.carrier
         ranks = slice(0, left.shape[1])
         padded = ranks.stop + -ranks.stop % RANKS_AT_ONCE
-        lefts, rights = np.zeros((rows, padded), kind), np.zeros((padded, columns), kind)
-        lefts[:, ranks], rights[ranks] = left.values((box[0], ranks)), right.values((ranks, box[1]))
+        lefts, rights = np.zeros((rows + -rows % ROWS_AT_ONCE, padded), kind), np.zeros((padded, columns), kind)
+        lefts[:rows, ranks], rights[ranks] = left.values((box[0], ranks)), right.values((ranks, box[1]))
         block, out = kernel_input(weights.read(box), weights.dtype), np.empty((rows, columns), kind)
-        add_product(block, lefts, rights, kind.type(self.scale), np.empty(columns, kind), out)
+        add_product(block, lefts, rights, kind.type(self.scale), out)
         return out
 
 

@@ -119,8 +119,9 @@ class Lora:
             )
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and bool(abs(value) < 1e38)
+def is_number(value: Any) -> bool:
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    return is_real and bool(abs(value) < 1e38)
 
 
 def stated_number(value: Any, what: str, where: str) -> float:

@@ -9,45 +9,50 @@ from numba.extending import intrinsic
 from workbench.core.dtypes import Array
 from workbench.core.simd import kernel, to_float
 
-RANKS_AT_ONCE = 8
-_CACHED_VALUES = 1 << 16  # of `right`, which every row of weights goes through
-_MOST_COLUMNS = 1024
+ROWS_AT_ONCE = RANKS_AT_ONCE = 4
+_COLUMNS = 592  # rows of sums that lie a power of two apart would stall each other
+_SECOND, _THIRD, _FOURTH = (np.uint64(row * _COLUMNS) for row in (1, 2, 3))
 
 
 @intrinsic
-def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, in one instruction where the processor has it."""
+def _add_four(_: Any, total: Any, a: Any, b: Any) -> Any:
+    """`total` plus the products of two tuples, each in one instruction where the processor has it."""
 
     def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        kind = arguments[0].type
+        result, kind = arguments[0], arguments[0].type
         function = builder.module.declare_intrinsic("llvm.fmuladd", [kind], ir.FunctionType(kind, [kind] * 3))
-        return builder.call(function, arguments)
+        for at in range(RANKS_AT_ONCE):
+            result = builder.call(function, [*(builder.extract_value(each, at) for each in arguments[1:]), result])
+        return result
 
-    return a(a, a, a), build
+    return total(total, a, b), build
 
 
 @kernel
-def add_product(weights: Array, left: Array, right: Array, scale: float, sums: Array, out: Array) -> None:
-    """`out = weights + scale * (left @ right)`, for a rank that is a multiple of eight. `sums` is scratch for a row.
+def add_product(weights: Array, left: Array, right: Array, scale: float, out: Array) -> None:
+    """`out = weights + scale * (left @ right)`. `left` is filled with zeros to a multiple of four on both axes.
 
     Unlike BLAS, this adds in one order whatever the block's size, so a value is the same however it is read.
     """
     rows, columns = out.shape
-    width = _CACHED_VALUES // left.shape[1] // 128 * 128 + 128
-    width = width if width < _MOST_COLUMNS else _MOST_COLUMNS
-    for start in range(0, columns, width):
-        at, count = np.uint64(start), np.uint64(width if start + width < columns else columns - start)
-        for row in range(rows):
-            for j in range(count):
+    sums = np.empty(ROWS_AT_ONCE * _COLUMNS, out.dtype)
+    for start in range(0, columns, _COLUMNS):
+        at, count = np.uint64(start), np.uint64(_COLUMNS if start + _COLUMNS < columns else columns - start)
+        for top in range(0, rows, ROWS_AT_ONCE):
+            for j in range(sums.size):
                 sums[j] = 0
             for k in range(0, left.shape[1], RANKS_AT_ONCE):
-                l0, l1, l2, l3 = left[row, k], left[row, k + 1], left[row, k + 2], left[row, k + 3]
-                l4, l5, l6, l7 = left[row, k + 4], left[row, k + 5], left[row, k + 6], left[row, k + 7]
+                a = left[top, k], left[top, k + 1], left[top, k + 2], left[top, k + 3]
+                b = left[top + 1, k], left[top + 1, k + 1], left[top + 1, k + 2], left[top + 1, k + 3]
+                c = left[top + 2, k], left[top + 2, k + 1], left[top + 2, k + 2], left[top + 2, k + 3]
+                d = left[top + 3, k], left[top + 3, k + 1], left[top + 3, k + 2], left[top + 3, k + 3]
+                for j in range(count):  # each value of `right` that is loaded serves four rows
+                    column = right[k, at + j], right[k + 1, at + j], right[k + 2, at + j], right[k + 3, at + j]
+                    sums[j] = _add_four(sums[j], a, column)
+                    sums[j + _SECOND] = _add_four(sums[j + _SECOND], b, column)
+                    sums[j + _THIRD] = _add_four(sums[j + _THIRD], c, column)
+                    sums[j + _FOURTH] = _add_four(sums[j + _FOURTH], d, column)
+            for row in range(top, top + ROWS_AT_ONCE if top + ROWS_AT_ONCE < rows else rows):
+                first = np.uint64((row - top) * _COLUMNS)
                 for j in range(count):
-                    c = at + j
-                    total = _multiply_add(l1, right[k + 1, c], _multiply_add(l0, right[k, c], sums[j]))
-                    total = _multiply_add(l3, right[k + 3, c], _multiply_add(l2, right[k + 2, c], total))
-                    total = _multiply_add(l5, right[k + 5, c], _multiply_add(l4, right[k + 4, c], total))
-                    sums[j] = _multiply_add(l7, right[k + 7, c], _multiply_add(l6, right[k + 6, c], total))
-            for j in range(count):
-                out[row, at + j] = to_float(weights[row, at + j]) + scale * sums[j]
+                    out[row, at + j] = to_float(weights[row, at + j]) + scale * sums[first + j]

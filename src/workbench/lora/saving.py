@@ -14,6 +14,7 @@ from workbench.convert import atomic, streaming
 from workbench.convert.casting import cast_array
 from workbench.convert.save_target import Target
 from workbench.convert.saving import SavePlan
+from workbench.convert.side_files import own_files
 from workbench.core import dtypes
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding
@@ -87,10 +88,10 @@ def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[Save
     format = format_for(path, request.format, lora)
     lora.require_usable("saved")
     base = None if request.base is None else open_base(request.base)
-    sources = [*lora.checkpoint.listing.sources(), *lora.side_sources]
+    sources = [*own_files(lora.checkpoint), *lora.side_sources]
     if base and len(base.listing):
         fit(lora, base).require()
-        sources += base.listing.sources()
+        sources += own_files(base)
     if format != "peft":
         lora = _without_frozen_copies(lora, base)
     export = FORMATS[format].export(_in_terms_of(format, lora, base, request))
