@@ -78,3 +78,14 @@ def test_small_tensors_in_batches_with_each_task_run_twice(tmp_path):
     for name, path, offset in zip(listing.names, chosen, offsets, strict=True):
         expected = (arrays[name].astype("f4").astype("f2") if name[-1] == "1" else arrays[name]).tobytes()
         assert data[path][offset : offset + len(expected)] == expected
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+def test_the_transposing_kernel_fills_its_place_and_no_other(dtype):
+    from workbench.convert.save_kernels import transpose_into
+
+    for shape in ((8, 8), (3, 40), (29, 5), (19, 27)):
+        data = np.random.default_rng(0).integers(1, np.iinfo(dtype).max, shape, dtype)
+        expected = np.pad(data.T, ((2, 1), (3, 4)))
+        transpose_into(data, out := np.zeros_like(expected, order="C"), 2, 3)
+        np.testing.assert_array_equal(out, expected)

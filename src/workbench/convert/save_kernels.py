@@ -10,8 +10,7 @@ from numba.extending import intrinsic
 from workbench.core.dtypes import Array
 from workbench.core.simd import float_bits, float_from_bits, kernel, larger, to_float
 
-# Rows whose length is a power of two share a cache set, which has room for only eight of them.
-_ROWS, _COLUMNS = 32, 8
+_SIDE = 8  # of the squares in which a matrix is transposed
 
 
 @intrinsic
@@ -79,18 +78,39 @@ def to_small_float(data: Array, table: Array, out: Array) -> Any:
     return top
 
 
+@intrinsic
+def _transpose_square(_: Any, data: Any, start: Any, step: Any, out: Any, out_start: Any, out_step: Any) -> Any:
+    """Turn `_SIDE` rows of `_SIDE` values in vector registers. Starts and steps count values of the flat arrays."""
+
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        vector, align = ir.VectorType(context.get_data_type(data.dtype), _SIDE), data.dtype.bitwidth // 8
+
+        def rows(kind: Any, array: Any, first: Any, stride: Any) -> Any:
+            address = builder.gep(context.make_array(kind)(context, builder, array).data, [first])
+            for _ in range(_SIDE):
+                yield builder.bitcast(address, vector.as_pointer())
+                address = builder.gep(address, [stride])
+
+        half = _SIDE // 2
+        lanes = [lane + side for lane in range(_SIDE) for side in (0, _SIDE)]
+        zips = [ir.Constant(ir.VectorType(ir.IntType(32), _SIDE), part) for part in (lanes[:_SIDE], lanes[_SIDE:])]
+        held = [builder.load(row, align=align) for row in rows(data, *arguments[:3])]
+        for _ in range(half.bit_length()):  # each round moves one bit of the row's number into the column's
+            held = [builder.shuffle_vector(held[n], held[n + half], mask) for n in range(half) for mask in zips]
+        for value, row in zip(held, rows(out, *arguments[3:]), strict=True):
+            builder.store(value, row, align=align)
+
+    return types.none(data, types.intp, types.intp, out, types.intp, types.intp), build
+
+
 @kernel
 def transpose_into(data: Array, out: Array, top: int, left: int) -> None:
     """`out[top:, left:] = data.T`, for C-contiguous matrices."""
     width, height = data.shape
-    grouped = width - width % _COLUMNS
-    for first in range(0, height, _ROWS):
-        rows = range(np.uint64(first), np.uint64(first + _ROWS if first + _ROWS < height else height))
-        for start in range(0, grouped, _COLUMNS):
-            for row in rows:
-                for step in range(_COLUMNS):
-                    column = np.uint64(start + step)
-                    out[np.uint64(top) + row, np.uint64(left) + column] = data[column, row]
-        for rest in range(grouped, width):
-            for row in rows:
-                out[np.uint64(top) + row, np.uint64(left + rest)] = data[rest, row]
+    wide, high, step = width - width % _SIDE, height - height % _SIDE, out.shape[1]
+    for row in range(0, high, _SIDE):
+        for column in range(0, wide, _SIDE):
+            _transpose_square(data, column * height + row, height, out, (top + row) * step + left + column, step)
+    for row in range(height):
+        for column in range(wide if row < high else 0, width):
+            out[top + row, left + column] = data[column, row]

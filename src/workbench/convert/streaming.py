@@ -195,7 +195,8 @@ def _array_job(array: LazyArray, path: str, offset: int) -> Job:
     # Remote and deflated reads must stay long and in order, and some arrays can only be worked out whole.
     if prod(large) < array.size and not any(source.sequential or source.remote for source in sources):
         large = tiles.covering_tile([large, tiles.row_major_tile(shape, most)], most)
-        large = (*large[:-1], min(shape[-1], max(large[-1], most // prod(large[:-1]))))  # writes cost more than reads
+        across = -(-shape[-1] // max(large[-1], most // prod(large[:-1])))  # writes cost more than reads
+        large = (*large[:-1], -(-shape[-1] // across))  # equal tiles are seldom a power of two wide, which is slow
     if unit > 1:
         return Job((array,), _Whole(path, offset), _whole_blocks(large, unit))
     steps = tuple(-(-size // side) for size, side in zip(shape, tile, strict=True))  # least along the source's runs
