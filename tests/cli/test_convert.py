@@ -50,6 +50,7 @@ def test_dtypes_by_pattern_and_overwriting(capsys):
         ("in.sft in.sft --overwrite", "being read"),
         ("in.sft out.npz --select b", "matches no tensor"),
         ("in.sft out.npz --dtype f16 --dtype f32", "PATTERN=DTYPE"),
+        ("in.sft out.npz --dtype *=f16 --dtype f32", "PATTERN=DTYPE"),
         ("in.sft out.npz --overflow clamp", "--overflow cannot be used"),
         ("in.sft out.npz --tokenizer t.model", "--tokenizer cannot be used"),
         ("in.sft out.sbs --profile sd.cpp", "--profile cannot be used"),
@@ -60,10 +61,16 @@ def test_refusals(capsys, words, message):
     assert status == 2 and message in text and os.listdir() == ["in.sft"]
 
 
+def test_a_folder_may_be_called_like_a_format(capsys):
+    assert convert(capsys, "in.sft sbs")[0] == 0 and os.listdir("sbs") == ["model.safetensors"]
+
+
 def test_a_gemma_target_goes_through_its_plan(capsys):
     sample = needs.sample("gemma/tiny_gemma2_sfp.sbs")
     os.symlink(sample, "gemma.sbs")
-    status, text = convert(capsys, "gemma.sbs out.sbs --dry-run --json")
+    status, text = convert(capsys, "gemma.sbs out.sbs --dry-run")
+    assert status == 1 and "--no-tokenizer" in text
+    status, text = convert(capsys, "gemma.sbs out.sbs --dry-run --no-tokenizer --json")
     assert status == 0 and json.loads(text)["table"] and not os.path.exists("out.sbs")
     status, text = convert(capsys, "gemma.sbs out.sbs --dtype bfloat16 --no-tokenizer --json")
     assert status == 0 and json.loads(text)["format"] == "sbs"

@@ -33,7 +33,7 @@ WEIGHTS = {"w": np.ones((4, 4), "f4")}
 
 def test_a_folder_keeps_what_loaders_need_and_nothing_else(tmp_path):
     kept = ["tokenizer.json", "spiece.model", "generation_config.json", "chat_template.jinja", "1_Pooling/config.json"]
-    kept += ["2_Dense/config.json", "2_Dense/pytorch_model.bin"]
+    kept += ["2_Dense/config.json", "2_Dense/pytorch_model.bin", "target_vocab.json", "dict.txt"]
     left = ["trainer_state.json", "optimizer.pt", ".env", "train.py", "runs/config.json", "LICENSE"]
     left += ["adapter_config.json"]  # transformers would look for the adapter's weights
     config = {"torch_dtype": "float32", "text_config": {"dtype": "float32"}, "name": "é"}
@@ -101,6 +101,15 @@ def test_a_pipeline_keeps_its_subfolders(tmp_path):
     saved = wb.open(folder_with(tmp_path / "in", files)).cast("float16").save(tmp_path / "out")
     assert names_in(tmp_path / "out") == set(files) and config_in(tmp_path / "out" / "text") == {"dtype": "float16"}
     assert saved.table["dtype"].to_dict() == {"text.w": "float16", "unet.w": "float16"}
+    with pytest.raises(wb.WorkbenchError, match="never written over"):
+        saved.select("unet").save(tmp_path / "out/text/model.safetensors", overwrite=True)
+    assert not saved.select("unet").rename("unet.", "").save(tmp_path / "unet").config  # not the pipeline's
+
+
+def test_a_tokenizer_keeps_its_own_code(tmp_path):
+    files = {"model.safetensors": WEIGHTS, "tokenizer_config.json": {"auto_map": {}}, "tokenization_x.py": 1}
+    wb.open(folder_with(tmp_path / "in", files)).save(tmp_path / "out")
+    assert names_in(tmp_path / "out") == set(files)
 
 
 def test_an_adapter_keeps_its_name_and_config(tmp_path):

@@ -87,3 +87,7 @@ def test_the_command_line_converts(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["tensors"] == 18
     assert (tmp_path / "m.sbs").read_bytes() == sample("2_sfp.sbs").read_bytes()
     assert main(["convert", source, out, "--config", "gemma2-2b", "--dry-run"]) == 1
+    assert main([*arguments, "--no-tokenizer", "--dry-run"]) == 1
+    assert "already exists" in capsys.readouterr().out
+    assert main([*arguments, "--no-tokenizer", "--dry-run", "--overwrite"]) == 0
+    assert main(["convert", reference, "--format", "sbs", "--dry-run", "--dtype", "float16"]) == 2

@@ -1,6 +1,7 @@
 """`workbench convert`"""
 
 import argparse
+import os
 from typing import TYPE_CHECKING, Any
 
 import workbench as wb
@@ -65,9 +66,13 @@ def run(arguments: argparse.Namespace) -> int:
         store = store.dequantize()
     if arguments.select:
         store = _selected(store, arguments.select)
-    if (arguments.format or (arguments.target or "").rpartition(".")[2]).lower() == "sbs":
+    if _format_of(arguments) == "sbs":
         return _to_gemma(store, arguments)
     return _to_store(store, arguments)
+
+
+def _format_of(arguments: argparse.Namespace) -> str:
+    return str(arguments.format or os.path.splitext(arguments.target or "")[1]).lower().removeprefix(".")
 
 
 def _is_given(arguments: argparse.Namespace, name: str) -> bool:
@@ -83,7 +88,7 @@ def _stays_an_adapter(store: "wb.Store", arguments: argparse.Namespace) -> bool:
     """An adapter's tensors are a plain store only where the target is a format that no adapter has."""
     from workbench.lora.opening import is_adapter_alone
 
-    format = (arguments.format or (arguments.target or "").rpartition(".")[2]).lower()
+    format = _format_of(arguments)
     is_plain = format != "gguf" if arguments.format else format in ("safetensors", "sft", "npz", "npy", "sbs")
     return not is_plain and is_adapter_alone(store.checkpoint)
 
@@ -131,8 +136,8 @@ def refuse_options(arguments: argparse.Namespace, names: tuple[str, ...], what: 
 def _dtypes(specs: list[str]) -> Any:
     """`cast`'s argument. A bare dtype is for the tensors that no pattern takes, wherever it stands."""
     bare = [spec for spec in specs if "=" not in spec]
-    if len(bare) > 1:
-        raise ArgumentError(f"--dtype is given as {' and as '.join(bare)}. Write PATTERN=DTYPE for all but one.")
+    if len(rest := [spec for spec in specs if spec in bare or spec.startswith("*=")]) > 1:
+        raise ArgumentError(f"--dtype is given as {' and as '.join(rest)}. Write PATTERN=DTYPE for all but one.")
     pairs = [spec.rpartition("=")[::2] for spec in specs if "=" in spec]
     by_pattern = {pattern: None if dtype == "keep" else dtype for pattern, dtype in pairs}
     return by_pattern | ({"*": bare[0]} if bare else {}) if pairs else bare[0]
@@ -171,14 +176,16 @@ def _to_gemma(store: "wb.Store", arguments: argparse.Namespace) -> int:
     refuse_options(arguments, ("overflow", "profile", "max_shard_size"), "a .sbs target")
     dtype = _one_dtype(arguments, "A .sbs target", "sfp or bfloat16")
     plan = wb.gemma.plan(store, arguments.config, dialect=arguments.dialect)
+    tokenizer = False if arguments.no_tokenizer else arguments.tokenizer
     if not arguments.dry_run:
-        tokenizer = False if arguments.no_tokenizer else arguments.tokenizer
         return report_saved(plan.save(arguments.target, dtype, tokenizer, overwrite=arguments.overwrite), arguments)
+    findings = plan.check(arguments.target, dtype, tokenizer, overwrite=arguments.overwrite)
+    is_ok = "error" not in set(findings["severity"])
     if arguments.json:
-        print_json({"ok": plan.ready, "findings": plan.findings, "table": plan.table})
+        print_json({"ok": is_ok, "findings": findings, "table": plan.table})
     else:
-        print(plan)
-    return OK if plan.ready else FAILED
+        print(plan.describe(findings), "ok: Nothing stands in the way of saving." if is_ok else "Refused.", sep="\n")
+    return OK if is_ok else FAILED
 
 
 def report_saved(saved: "wb.Store", arguments: argparse.Namespace, format: str | None = None) -> int:

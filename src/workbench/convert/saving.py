@@ -29,6 +29,7 @@ from workbench.formats.numpy_writer import HeaderlessWriter
 from workbench.formats.safetensors_writer import SafetensorsWriter, shard_index
 from workbench.formats.writing import Layout, Writer
 
+_OTHER_NAMING = ("gguf", "sbs", "flax", "orbax", "onnx")
 _WIDER = {  # the narrowest dtypes of each kind that hold every value of those that a format lacks
     "bool": ("int8",),
     "int": ("int16", "int32", "int64"),
@@ -145,10 +146,10 @@ def plan_save(checkpoint: Checkpoint, target: Target, shard_bytes: int | None) -
         plan.add_weights(checkpoint, "", target.path.name, shard_bytes)
         return plan
 
-    if checkpoint.format in side_files.OWN_NAMING:
+    if checkpoint.format in _OTHER_NAMING:
         plan.notes.append(
-            f"The tensors keep the names and layouts of the {checkpoint.format} file, and no config.json is written, "
-            "so from_pretrained cannot load this folder. wb.diagnose(store, model).repair() maps a GGUF on to a model."
+            f"Saving does not translate the names, layouts or config of the {checkpoint.format} format, so "
+            "from_pretrained cannot load this folder as it is. See wb.diagnose(store, model).repair()."
         )
     components = side_files.pipeline_components(checkpoint)
     parts = {"": checkpoint} if components is None else {f"{name}/": part for name, part in components.items()}

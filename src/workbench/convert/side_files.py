@@ -17,10 +17,11 @@ from workbench.formats.files import SHARD, STANDARD_STEMS, shard_set, stem_of
 from workbench.formats.writing import to_json
 
 CONFIG, PIPELINE_INDEX = "config.json", "model_index.json"
-OWN_NAMING = ("gguf", "sbs")  # their config is in other terms than their tensors' names
+_OWN_CONFIG = ("gguf", "sbs")  # their config is in other terms than their tensors' names
 _KEPT = re.compile(
-    r"(tokenizer|vocab|merges|chat_template|special_tokens_map|added_tokens|normalizer|modules|params|tekken)"
-    r"([._-].*)?\.(json|txt|jinja|model(\.v\d+)?)|\w+_config\.json|config_\w+\.json|[\w.-]+\.(model|spm|tiktoken|codes)"
+    r"(tokenizer|\w*vocab|merges|chat_template|special_tokens_map|added_tokens|normalizer|modules|params|tekken)"
+    r"([._-].*)?\.(json|txt|jinja|model(\.v\d+)?)|(\w+_config|config_\w+|byte_maps|emoji|word_\w+)\.json|dict\.txt"
+    r"|[\w.-]+\.(model|spm|tiktoken|codes|tokenizer)"
 )
 _KEPT_FOLDER = re.compile(r"(\d+_(Pooling|Normalize|Dense|LayerNorm|WeightedLayerPooling)|additional_chat_templates)/")
 _QUANTISATION = re.compile(r"\w*quant\w*_config\.json")
@@ -50,14 +51,18 @@ def weights_stem(checkpoint: Checkpoint) -> str:
 def side_files(checkpoint: Checkpoint) -> tuple[dict[str, bytes], list[ByteSource]]:
     """The content of each side file by name, and the files that they were read from."""
     folder, stems = checkpoint.folder, _source_stems(checkpoint)
-    has_own_config = checkpoint.format in OWN_NAMING
-    config = {} if has_own_config else checkpoint.config
+    has_own_config = checkpoint.format in _OWN_CONFIG
+    config = {} if has_own_config or _is_pipeline(checkpoint) else checkpoint.config
     sources: dict[str, ByteSource] = {}
     # A file with a name of its own may lie among the side files of another model.
     if folder is not None and (config or (stems and stems <= set(STANDARD_STEMS) and not has_own_config)):
-        kept = _kept_files(folder, "auto_map" in config)
-        sources = {name: source for name, source in kept if _still_holds(name, checkpoint)}
+        sources = {name: source for name, source in _kept_files(folder) if _still_holds(name, checkpoint)}
     files = {name: read_side_file(source) for name, source in sources.items()}
+    configs = (data for name, data in files.items() if name.endswith("_config.json"))
+    if folder and ("auto_map" in config or any(b'"auto_map"' in data for data in configs)):  # it names Python files
+        code = {name: folder.source(name) for name in folder.entries() if name.endswith(".py")}
+        files |= {name: read_side_file(source) for name, source in code.items()}
+        sources |= code
     if config:
         true = true_config(config, checkpoint.listing)
         stated = folder.find(CONFIG) if folder else None
@@ -79,7 +84,7 @@ def _has_codes(listing: Listing) -> bool:
 
 
 def own_files(checkpoint: Checkpoint) -> list[ByteSource]:
-    """The files that no save may replace: those that are read, the rest of their shards, the index and the config."""
+    """The files that no save may replace: those that are read, and the rest of their checkpoint with its config."""
     found = checkpoint.listing.sources()
     paths = {source.origin.path for source in found if isinstance(source.origin, FileSource)}
     sets = {(path.parent, shard_set(path.name)) for path in paths if SHARD.fullmatch(path.name)}
@@ -91,20 +96,19 @@ def own_files(checkpoint: Checkpoint) -> list[ByteSource]:
             if shard_set(name) == pattern or (".index." in name and stem_of(name) == stem_of(pattern.split("-*-")[0]))
         )
         found += filter(None, map(folder.find, names))
-    if checkpoint.config and isinstance(checkpoint.folder, LocalFolder) and (config := checkpoint.folder.find(CONFIG)):
-        found.append(config)
+    if checkpoint.config and isinstance(root := checkpoint.folder, LocalFolder):
+        parts = [root.subfolder(name) for name in _component_names(checkpoint)] if _is_pipeline(checkpoint) else []
+        weights = (part.find(name) for part in parts for name in part.entries() if stem_of(name) in STANDARD_STEMS)
+        found += filter(None, [root.find(CONFIG), *weights])
     return found
 
 
-def _kept_files(folder: Folder, with_code: bool) -> Iterator[tuple[str, ByteSource]]:
-    """`with_code` takes the Python files too, for a model whose config names classes in them."""
+def _kept_files(folder: Folder) -> Iterator[tuple[str, ByteSource]]:
     for name in folder.entries() or _USUAL:
         if _KEPT_FOLDER.fullmatch(name):
             inside = folder.subfolder(name).entries()
             yield from ((name + entry, folder.source(name + entry)) for entry in inside if not entry.endswith("/"))
-        elif (_KEPT.fullmatch(name) or LICENCE.fullmatch(name) or (with_code and name.endswith(".py"))) and (
-            source := folder.find(name)
-        ):
+        elif (_KEPT.fullmatch(name) or LICENCE.fullmatch(name)) and (source := folder.find(name)):
             yield name, source
 
 
@@ -128,13 +132,23 @@ def true_config(config: Mapping[str, Any], listing: Listing) -> dict[str, Any]:
     return mended(plain)
 
 
+def _is_pipeline(checkpoint: Checkpoint) -> bool:
+    folder = checkpoint.folder
+    return "_class_name" in checkpoint.config and folder is not None and folder.find(PIPELINE_INDEX) is not None
+
+
+def _component_names(pipeline: Checkpoint) -> list[str]:
+    entries = pipeline.folder.entries() if pipeline.folder else []
+    return [name for name in pipeline.config if f"{name}/" in entries]
+
+
 def pipeline_components(checkpoint: Checkpoint) -> dict[str, Checkpoint] | None:
     """A diffusers pipeline's subfolders, each as a checkpoint of its own; None for any other checkpoint."""
     folder, listing = checkpoint.folder, checkpoint.listing
-    if folder is None or "_class_name" not in checkpoint.config or PIPELINE_INDEX not in (entries := folder.entries()):
+    if folder is None or not _is_pipeline(checkpoint):
         return None
     owners = np.array([name.partition(".")[0] for name in listing.names], object)
-    names = [name for name in checkpoint.config if f"{name}/" in entries]
+    names = _component_names(checkpoint)
     if not set(owners) <= set(names):
         return None
     components = {}
@@ -152,5 +166,5 @@ def pipeline_components(checkpoint: Checkpoint) -> dict[str, Checkpoint] | None:
 def component_files(component: Checkpoint) -> tuple[dict[str, bytes], list[ByteSource]]:
     """The files of a pipeline's component that has no weights, such as its tokenizer or its scheduler."""
     assert component.folder
-    sources = dict(_kept_files(component.folder, False))
+    sources = dict(_kept_files(component.folder))
     return {name: read_side_file(source) for name, source in sources.items()}, list(sources.values())

@@ -78,10 +78,14 @@ class Plan:
         return findings_table(writing.rehearse(self._draft, path, dtype, tokenizer, overwrite, executor))
 
     def __repr__(self) -> str:
+        return self.describe(self.findings)
+
+    def describe(self, findings: pd.DataFrame) -> str:
+        """The plan as text, with `findings`, such as those of `check`."""
         counts = ", ".join(f"{count:,} {status}" for status, count in self.table["status"].value_counts().items())
         lines = [f"<Plan for {self.config.name}, {self.dialect} dialect: {counts}>"]
-        lines += [f"{severity}: {subject}: {message}" for severity, subject, message in self.findings.to_numpy()]
-        return "\n".join(map(printable, lines))
+        lines += [f"{severity}: {planning.about(*found)}" for severity, *found in findings.to_numpy()]
+        return "\n".join(printable(line, 1200) for line in lines)
 
     def _repr_html_(self) -> str:
         draft, table = self._draft, self.table
