@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 import workbench as wb
 from tests.models.llama_gguf import finish
 from workbench.analysis.stats import STATISTICS
-from workbench.views import plots
+from workbench.views import html, plots
 
 MARKUP = "<img src=x onerror=alert(1)> $\\bad{$ 你好"
 ODD_TENSORS = {
@@ -118,6 +118,11 @@ def test_the_overview_is_bounded(name):
     tensors = {name.replace("{}", str(n)): values[n : n + 1] for n in range(3000)}
     notes = {'"' * 500 + str(n): '"' * 5000 if n % 2 else list(range(5000)) for n in range(100)}
     assert Page(wb.open({**tensors, **notes})).size < 100_000
+
+
+def test_a_column_of_ints_and_floats_is_aligned_as_numbers():
+    frame = pd.DataFrame({"max": pd.array([10**6, 0.5], object), "tied": [True, False]})
+    assert html.text_table(frame).splitlines() == ["      max  tied", "1,000,000  yes", "      0.5"]
 
 
 def test_an_empty_store_shows():

@@ -1,6 +1,7 @@
 """The widgets' kernel side. tests/browser has the other."""
 
 import gc
+import re
 import weakref
 from concurrent.futures import Executor, Future
 from fnmatch import fnmatchcase
@@ -12,6 +13,7 @@ import pytest
 
 import workbench as wb
 from tests.server import serve
+from workbench.core import progress
 from workbench.views.widgets import explorer as explorer_module
 from workbench.views.widgets import filters as filters_module
 from workbench.views.widgets.explorer import Explorer
@@ -130,6 +132,17 @@ def test_errors_come_back_to_the_widget(tmp_path):
     assert "Reopen it" in explorer.pane.html
     assert "Reopen it" in whole_tile(pane.heatmap)["error"]
     explorer.close(), pane.close()
+
+
+def test_a_long_read_reports_its_progress_in_the_widget(monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", -1)
+    explorer, said, sent = wb.open({"w": np.ones((3000, 2000), np.float32)}).explore(), [], []
+    explorer.pane._side.observe(lambda change: said.append(change["new"]), "value")
+    monkeypatch.setattr(explorer.pane.heatmap, "send", sent.append)
+    explorer.table.picked = 0
+    assert re.search(r"Statistics: \d+%", "".join(said)) and "wb-stats" in said[-1]
+    assert "data" in whole_tile(explorer.pane.heatmap) and re.fullmatch(r"Heatmap: \d+%", sent[0]["progress"])
+    explorer.close()
 
 
 class Interrupting(Executor):

@@ -73,10 +73,4 @@ class TensorViewing:
         from workbench.views.widgets.explorer import DetailPane
         from workbench.views.widgets.store import tensor_detail
 
-        pane = DetailPane(executor=executor)
-        try:
-            pane.show(tensor_detail(self.name, self.lazy, self._axis_labels(), executor))
-        except KeyboardInterrupt:
-            pane.close()
-            raise
-        return pane
+        return DetailPane(executor=executor, first=tensor_detail(self.name, self.lazy, self._axis_labels(), executor))

@@ -84,16 +84,16 @@ def cell_text(column: object, value: Any) -> str:
     return number(float(value)) if isinstance(value, float | np.floating) else str(value)
 
 
-def is_number(kind: Any) -> bool:
-    """Whether a column of this dtype is aligned to the right."""
-    return pd.api.types.is_numeric_dtype(kind) and not pd.api.types.is_bool_dtype(kind)
+def holds_numbers(column: Any) -> bool:
+    """Whether a column is aligned to the right. One of objects may be, since exact extremes mix ints with floats."""
+    return pd.api.types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float", "complex")
 
 
 def _shown(frame: pd.DataFrame, most: int | None) -> tuple[pd.DataFrame, list[bool]]:
     """The first rows with a named index as columns, and which columns hold numbers."""
     head = frame if most is None else frame.head(most)
     head = head.reset_index() if any(head.index.names) else head
-    return head, list(map(is_number, head.dtypes))
+    return head, [holds_numbers(column) for _, column in head.items()]
 
 
 def _more(frame: pd.DataFrame, shown: pd.DataFrame) -> str:

@@ -1,6 +1,7 @@
 """What the widgets share: their script and styles, request and reply, and closing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib.resources import files
 from typing import Any
 
@@ -8,6 +9,7 @@ import anywidget
 import ipywidgets
 
 from workbench.core.errors import WorkbenchError
+from workbench.core.progress import reported_to
 from workbench.core.text import printable
 from workbench.views import html
 
@@ -26,6 +28,11 @@ def error_text(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."
     return printable(str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}", 1200)
+
+
+def progress_to(show: Callable[[str], object]) -> AbstractContextManager[None]:
+    """Long work says how far it is through `show`. A bar of its own would go to Jupyter's log."""
+    return reported_to(lambda label, done, total: show(f"{label}: {done / total:.0%}"))
 
 
 def close_widget(widget: ipywidgets.Widget) -> None:
@@ -80,7 +87,8 @@ class Answering(Closing, anywidget.AnyWidget):
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         """The reply to a request from the browser."""
         try:
-            reply = getattr(self, f"_answer_{request['ask']}")(**request.get("with", {}))
+            with progress_to(lambda text: self.send({"id": request.get("id"), "progress": text})):
+                reply = getattr(self, f"_answer_{request['ask']}")(**request.get("with", {}))
         except (Exception, KeyboardInterrupt) as error:  # Jupyter only logs these, and the widget would wait for ever
             reply = {"error": error_text(error)}
         return {"id": request.get("id"), **reply}

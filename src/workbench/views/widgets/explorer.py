@@ -1,6 +1,7 @@
 """A table above a pane that shows the chosen row. Stores, diffs and diagnoses each bring their own pane."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import ipywidgets
@@ -10,7 +11,7 @@ from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size
 from workbench.views import html
 from workbench.views.html import Html
-from workbench.views.widgets.base import Panel, close_widget, error_text
+from workbench.views.widgets.base import Panel, close_widget, error_text, progress_to
 from workbench.views.widgets.heatmap import Heatmap
 from workbench.views.widgets.table import Table
 
@@ -32,15 +33,23 @@ def _markup(*content: Html | None) -> str:
 
 
 class DetailPane(Panel):
-    """Shows one `Detail` after another in the same few widgets."""
+    """Shows one `Detail` after another in the same few widgets, beginning with `first` or else the `hint`."""
 
-    def __init__(self, hint: str = "", executor: ExecutorLike = None) -> None:
+    def __init__(self, hint: str = "", executor: ExecutorLike = None, first: Detail | None = None) -> None:
         self._head, self._side = ipywidgets.HTML(_markup(html.tag("div", hint, cls="wb-quiet"))), ipywidgets.HTML()
         self._fetch = ipywidgets.Button(layout={"display": "none", "width": "fit-content"})
         self._fetch.on_click(lambda _: self._read())
         self.heatmap = Heatmap(executor=executor)
         self._detail: Detail | None = None
         super().__init__([self._head, Panel([Panel([self._side, self._fetch]), self.heatmap], "wb-split")])
+        self._is_in_sight = False  # until then, progress is the cell's usual bar
+        try:
+            if first:
+                self.show(first)
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        self._is_in_sight = True
 
     @property
     def html(self) -> str:
@@ -67,10 +76,15 @@ class DetailPane(Panel):
         _, side, scanned, array, labels = self._detail
         self._fetch.layout.display = "none"
         self.heatmap.show(array, labels)
-        self._side.value = _markup(side, html.tag("div", "Reading…", cls="wb-quiet") if scanned else None)
+
+        def say(text: str) -> None:
+            self._side.value = _markup(side, html.tag("div", text, cls="wb-quiet"))
+
+        say("Reading…" if scanned else "")
         if scanned:
             try:
-                self._side.value = _markup(side, scanned())
+                with progress_to(say) if self._is_in_sight else nullcontext():
+                    self._side.value = _markup(side, scanned())
             except Exception as error:  # Jupyter would only log it
                 self._offer("Try again", html.banner("error", error_text(error)))
             except KeyboardInterrupt as interrupt:

@@ -72,7 +72,7 @@ function heatmap(model, spec, preferences) {
     asked = JSON.stringify(wanted);
     canvas.setAttribute("aria-busy", true);
     try {
-      const reply = await ask(model, "tile", wanted);
+      const reply = await ask(model, "tile", wanted, (text) => (readout.textContent = text));
       tile = { ...reply, at: wanted.at, values: new (reply.wide ? Float64Array : Float32Array)(reply.data) };
       colour(tile);
       if (isWhole([rows, columns]) && JSON.stringify(at) === JSON.stringify(wanted.at)) overview = tile;

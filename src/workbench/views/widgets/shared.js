@@ -18,11 +18,12 @@ function frame(className, ...children) {
 }
 
 /** Run the kernel's `_answer_<what>`. The reply's binary part, if any, is an ArrayBuffer under `data`. */
-function ask(model, what, details = {}) {
+function ask(model, what, details = {}, onProgress = () => {}) {
   const id = Math.random().toString(36).slice(2);
   return new Promise((resolve, reject) => {
     function receive(reply, buffers) {
       if (reply.id !== id) return;
+      if (reply.progress) return onProgress(reply.progress);
       model.off("msg:custom", receive);
       if (reply.error) return reject(new Error(reply.error));
       const view = buffers?.[0];

@@ -12,7 +12,7 @@ from workbench.analysis.summary import ModuleTree
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.text import printable, some
-from workbench.views.html import cell_text, is_number
+from workbench.views.html import cell_text, holds_numbers
 from workbench.views.widgets.base import Answering, error_text, script
 from workbench.views.widgets.filters import Filter, sort_keys, usual_filters
 
@@ -105,7 +105,7 @@ class Table(Answering):
 
     def _headers(self) -> list[dict[str, Any]]:
         """Each column's name and alignment, and its width in characters, from a spread of rows and the largest."""
-        numeric = {name: is_number(column.dtype) for name, column in self._columns.items()}
+        numeric = {name: holds_numbers(column) for name, column in self._columns.items()}
         sizes = (np.nan_to_num(sort_keys(self._columns[name])) for name in numeric if numeric[name])
         largest = np.array([np.abs(size).argmax() for size in sizes if size.size], np.intp)
         sample = np.append(self._order[:: len(self._order) // 300 | 1], largest)
