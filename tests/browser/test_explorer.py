@@ -153,7 +153,10 @@ def test_a_vector_shows_its_nan_and_every_column_fits(notebook):
     )
     rows(output).first.click()
     assert nan_mark(drawn(output))
-    assert output.get_by_role("grid").evaluate("(grid) => grid.scrollWidth <= grid.clientWidth")
+    output.get_by_role("columnheader", name="abs_max").click()
+    expect(output.locator("[aria-sort=descending]")).to_have_count(1)
+    parts = output.locator("[role=grid], [role=columnheader]")
+    assert parts.evaluate_all("(parts) => parts.filter((p) => p.scrollWidth > p.clientWidth).length") == 0
     notebook.screenshots("explorer-vector", output)
     output.get_by_role("button", name="Find NaN").click()
     expect(output.locator(".wb-readout")).to_have_text("[4321] = NaN")

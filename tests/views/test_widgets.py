@@ -177,7 +177,12 @@ def test_an_interrupt_ends_the_reading_and_offers_it_again():
 
 
 @pytest.mark.parametrize(
-    ("values", "text"), [(np.array(2**62 + 1), "4611686018427387905"), (np.array([3 + 4j, 1]), "by their magnitude")]
+    ("values", "text"),
+    [
+        (np.array(2**62 + 1), "4611686018427387905"),
+        (np.array(1.234567, "f4"), ">1.234567<"),
+        (np.array([3 + 4j, 1]), "by their magnitude"),
+    ],
 )
 def test_the_pane_says_what_its_numbers_are(values, text):
     pane = wb.open({"w": values})["w"].explore()

@@ -41,7 +41,9 @@ def first_values(array: LazyArray) -> Html | None:
         values = array.values(box)
     except WorkbenchError as error:
         return html.banner("error", str(error))
-    frame = pd.DataFrame(values.reshape(-1, values.shape[-1] if values.ndim else 1))
+    if array.size == 1:
+        return html.facts({"value": str(values.flat[0])})
+    frame = pd.DataFrame(values.reshape(-1, values.shape[-1]))
     index = ", ".join(f":{side.stop}" if axis >= len(box) - 2 else "0" for axis, side in enumerate(box))
     caption = tag("div", f"The values at [{index}]", cls="wb-quiet") if values.size < array.size else None
     formats: dict[Any, Any] = dict.fromkeys(

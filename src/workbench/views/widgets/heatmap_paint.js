@@ -94,7 +94,7 @@ function paintTile(scene, tile) {
 }
 
 function paintValues(scene, tile) {
-  const { context, colours } = scene;
+  const { context, colours, plot } = scene;
   const [, , width, height] = cellsBox(scene, tile, [0, 0]);
   if (width < 52 || height < 14 || tile.step[0] * tile.step[1] > 1) return;
   Object.assign(context, { textAlign: "center", textBaseline: "middle" });
@@ -102,7 +102,10 @@ function paintValues(scene, tile) {
     const [x, y] = cellsBox(scene, tile, [Math.floor(cell / tile.shape[1]), cell % tile.shape[1]]);
     const strong = tile.image.along(Math.abs(value)) > 0.68;
     context.fillStyle = Number.isFinite(value) && strong !== colours.dark ? "#fff" : "#111";
-    context.fillText(valueText(value, 3), x + width / 2, y + height / 2);
+    // A number that the edge cuts short would read as another number.
+    const [text, middle] = [valueText(value, 3), [y + height / 2, x + width / 2]];
+    const room = (side) => Math.min(middle[side] - plot.start[side], plot.start[side] + plot.size[side] - middle[side]);
+    if (room(0) >= 6 && room(1) >= context.measureText(text).width / 2) context.fillText(text, middle[1], middle[0]);
   });
 }
 

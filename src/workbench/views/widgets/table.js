@@ -2,7 +2,7 @@
 
 const ROW = 24;
 const PAGE = 200;
-const NARROWEST = { name: 30, other: 16 }; // characters
+const NARROWEST = { name: 28, other: 16 }; // characters
 const TALLEST = 8e6; // browsers refuse much taller elements
 
 function save(model, trait, value) {

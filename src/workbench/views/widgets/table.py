@@ -113,7 +113,7 @@ class Table(Answering):
             {
                 "name": name,
                 "numeric": numeric[name],
-                "width": min(max(len(name) + 1, *map(len, self._cells(name, sample)), 4), _WIDEST_COLUMN),
+                "width": min(max(len(name) + 2, *map(len, self._cells(name, sample)), 4), _WIDEST_COLUMN),
             }
             for name in self._columns
         ]
