@@ -65,7 +65,7 @@ def store_explorer(
     heading = tag(
         "div", html.heading(checkpoint.name or "Store", figures), *overview.findings(checkpoint, "error", "warning")
     )
-    formats = dict.fromkeys(("std", "abs_max"), lambda value: "" if pd.isna(value) else number(value))
+    formats: dict[str, Any] = dict.fromkeys(("std", "abs_max"), lambda value: "" if pd.isna(value) else number(value))
     table = Table(frame, columns, tree="module", formats=formats, noun="tensor", ordered=True)
     hint = "Click a tensor to see its statistics, histogram and heatmap."
     return Explorer(table, detail, select, heading=heading, hint=hint, executor=executor)
