@@ -27,6 +27,7 @@ def tool(tmp_path, monkeypatch):
     """A PATH with no vendor tools, and a way to put stand-ins there."""
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(vendors, "BOARD_FILES", tmp_path / "ax_proc")
+    monkeypatch.setattr(vendors, "CARD_TOOLS", str(tmp_path))
     for name in ("ACCELERATOR", "CUDA_VISIBLE_DEVICES", "MACA_VISIBLE_DEVICES", "MUSA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
 
@@ -105,6 +106,12 @@ def test_on_an_axera_board(tmp_path):
     assert wb.accelerator().table.loc[0, ["name", "free_bytes"]].tolist() == ["AX650C", 3126852 * 1024]
 
 
+def test_an_axera_card_s_tool_is_found_off_the_path(tool, monkeypatch):
+    tool("axcl-smi", AXCL)
+    monkeypatch.setenv("PATH", "")
+    assert "7%" in wb.accelerator("axera")._repr_html_()
+
+
 ALIASES = {
     "nvidia": "cuda",
     "metax": "maca muxi mx",
@@ -157,6 +164,7 @@ def test_hidden_devices_and_fitting(tool, monkeypatch):
     assert fit(300) and not fit(301)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not wb.accelerator("cuda").available and "hides 2" in wb.accelerator("cuda").reason
+    assert "Unset that variable" in wb.accelerator("cuda").validate()[1]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,12 @@ def test_facts(board):
     assert "3.22 GB" in board._repr_html_() and "AX650N" in repr(board)
 
 
+def test_a_driver_that_does_not_start(tmp_path):
+    (tmp_path / "axengine.py").write_text('raise RuntimeError("Failed to initialize ax sys.")')
+    with pytest.raises(wb.axera.DeviceError, match=r"^axengine could not start: Failed to initialize.*root\.$"):
+        wb.axera.connect("local", env={"PYTHONPATH": tmp_path})
+
+
 def test_the_worker_needs_only_three_packages():
     imported = set()
     for path in Path(worker.__file__).parent.glob("*.py"):

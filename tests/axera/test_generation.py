@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.axera import standin
 from tests.axera.axmodel_writer import layer_groups, post_groups, write_hollow_folder
-from workbench.axera.generation import Generation
+from workbench.axera import language_model
+from workbench.axera.generation import Generation, fill
 from workbench.axera.prompts import Prompter
 from workbench.axera.worker.graphs import Port
 from workbench.axera.worker.layers import Step
@@ -46,7 +48,7 @@ def test_a_result_does_not_depend_on_what_ran_before(model, prompts):
 
 def test_whole_chunks_of_the_last_prompt_are_reused(model):
     model.generate(list(range(10, 20)), 1)
-    assert len(list(model.start(list(range(10, 23)), 1)[1])) == 3  # two chunks, not four, and one token
+    assert len(list(model._start(list(range(10, 23)), 1)[1])) == 3  # two chunks, not four, and one token
 
 
 def test_seeded_sampling(model):
@@ -90,6 +92,8 @@ def test_bad_prompts(model):
         ([512], "outside"),
         ([-1], "outside"),
         (None, "A prompt"),
+        (b"hi", "A prompt"),
+        ({5, 6}, "A prompt"),
         (["a"], "A prompt"),
     ):
         with pytest.raises(wb.WorkbenchError, match=message):
@@ -98,8 +102,47 @@ def test_bad_prompts(model):
         wb.axera.reference(wb.example("tiny-llama-nan")).generate([5])
 
 
+def test_no_option_is_silently_dropped(model):
+    for prompt, options, message in (
+        ("hi", {"system": "s", "template": False}, "need the chat template"),
+        ([5], {"system": "s"}, "need the chat template"),
+        ([{"role": "user", "content": "hi"}], {"template": False}, "need the chat template"),
+        ("hi", {"template": "chatml"}, "template is True"),
+        ("hi", {"stop": [2.5]}, "stop takes"),
+    ):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            model.generate(prompt, 1, **options)
+    assert model.generate([5], 2, stop=np.int64(model.generate([5], 1).tokens[0])).stop_reason == "stop"
+
+
+def test_numbers_of_the_wrong_kind_are_refused(model):
+    for call, options in (
+        (partial(wb.axera.reference, wb.example()), {"context": 1e3, "chunk": 0, "memory": "2GB"}),
+        (partial(wb.axera.compare, model, model, [5]), {"new_tokens": 1.5, "tolerance": -1}),
+        (wb.axera.connect, {"timeout": None, "card": "0"}),
+    ):
+        for name, value in options.items():
+            with pytest.raises(wb.WorkbenchError, match=f"^{name} must be"):
+                call(**{name: value})
+
+
+def test_progress_counts_the_prompt_and_then_the_answer(model, monkeypatch):
+    counts = []
+    model.logits([7])
+    monkeypatch.setattr(language_model.Progress, "advance", lambda self, count: counts.append(count))
+    model.generate(list(range(10, 20)), 3, stop=())
+    assert counts == [4, 4, 2, 1, 1, 1]
+
+
+def test_a_bare_tokenizer_does_not_turn_a_question_into_plain_text(model, tmp_path):
+    prompter = Prompter.find(LocalFolder(tmp_path), {"tokenizer_type": "Qwen3"}, model.tokenizer)
+    with pytest.raises(wb.WorkbenchError, match="without its tokenizer_config.json"):
+        prompter.encode("hi")
+    assert prompter.encode("hi", template=False) == model.tokenizer.encode("hi")
+
+
 def test_two_streams_cannot_share_the_caches(model):
-    _, first = model.start([5, 6], 9, stop=())
+    _, first = model._start([5, 6], 9, stop=())
     next(first)
     model.generate([7], 1)
     with pytest.raises(wb.WorkbenchError, match="another prompt"):
@@ -108,7 +151,8 @@ def test_two_streams_cannot_share_the_caches(model):
 
 def test_a_character_split_over_tokens_arrives_whole(model):
     generation = Generation([], "CPU", model.tokenizer)
-    pieces = [generation.take({"token": token, "seconds": 1.0}) for token in model.tokenizer.encode("北<b>\x1b")]
+    events = [{"token": token, "seconds": 1.0} for token in model.tokenizer.encode("北<b>\x1b")]
+    pieces = [piece for _, piece in fill(generation, events)]
     assert pieces[:3] == ["", "", "北"]
     assert "北&lt;b&gt;\\x1b" in generation._repr_html_() and "\x1b" not in repr(generation)
 
@@ -157,6 +201,13 @@ def test_a_folder_that_does_not_fit_together_is_refused(board, tmp_path):
     folder = standin.compile_model(wb.example(), tmp_path / "runtime")
     with pytest.raises(wb.WorkbenchError, match="tokenizer="):
         board.load(folder).generate("hi")
+    with pytest.raises(wb.WorkbenchError, match="states 3 layers.*l3_together.* would be left out"):
+        board.load(folder, config={"axmodel_num": 3, "hidden_size": 128})
+    for mistake, message in ((wb.example(), "not a Store"), (board.path(tmp_path / "absent"), "has no folder")):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            board.load(mistake)
+    with pytest.raises(wb.WorkbenchError, match="device.load"):
+        wb.axera.compare(wb.example(), wb.axera.open(folder), "hi")
     standin.write_program(folder / "llama_p8_l1_together.axmodel", "layer", layer_groups(128, 64, per_layer=4))
     with pytest.raises(wb.WorkbenchError, match="l1_together.axmodel takes .*per_layer_input"):
         board.load(folder)
@@ -181,8 +232,8 @@ def test_chat_keeps_the_conversation_and_stops(model, monkeypatch):
     assert [message["role"] for message in chat.messages] == ["user", "assistant"] * 2
     assert chat.generations[1].prompt_tokens == model.prompter.encode(chat.messages[:3])
 
-    released, take = threading.Event(), Generation.take
-    monkeypatch.setattr(Generation, "take", lambda *args: released.wait() and take(*args))
+    released = threading.Event()
+    monkeypatch.setattr(language_model, "fill", lambda *args: released.wait() and fill(*args))
     chat.answer({"ask": "send", "with": {"text": "more"}})
     assert "still answering" in chat.answer({"ask": "send", "with": {"text": "again"}})["error"]
     chat.answer({"ask": "stop"})

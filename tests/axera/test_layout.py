@@ -114,6 +114,16 @@ def test_a_folder_s_own_config_cannot_point_outside(tmp_path):
     assert Layout.find(inner, config).embeddings().shape == (6, 4)
 
 
+def test_the_projection_may_be_saved_layer_by_layer(tmp_path):
+    layout = Layout.find(tmp_path, {"axmodel_num": 2, "hidden_size_per_layer_input": 3, "hidden_size": 4})
+    np.save(path := tmp_path / "per_layer_model_projection.weight.npy", TABLE.reshape(2, 3, 4))
+    np.testing.assert_array_equal(layout.side_file("projection").values(), TABLE)
+    for wrong in (TABLE.reshape(3, 2, 4), np.asfortranarray(TABLE.reshape(2, 3, 4))):
+        np.save(path, wrong)
+        with pytest.raises(wb.WorkbenchError, match=r"calls for \(6, 4\)"):
+            layout.side_file("projection")
+
+
 def test_gemma_4_e2b_shares_from_layers_13_and_14():
     kinds = [settings.FULL if layer % 5 == 4 else settings.SLIDING for layer in range(35)]
     config = {"layer_types": kinds, "sliding_window": 512, "num_kv_shared_layers": 20}

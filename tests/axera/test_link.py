@@ -57,7 +57,7 @@ def assert_gone(processes):
 def test_a_kill_in_mid_run(connect_local, connect_board, slow_runtime, over_ssh, victim, message):
     device = connect_board() if over_ssh else connect_local()
     processes = processes_of(device)
-    _, pieces = device.load(slow_runtime).start([5, 6], 50, stop=())
+    _, pieces = device.load(slow_runtime)._start([5, 6], 50, stop=())
     next(pieces)
     processes[victim].kill()
     with pytest.raises(wb.axera.DeviceError, match=message):
@@ -112,7 +112,7 @@ def test_the_worker_ends_with_the_kernel(tmp_path):
 def test_an_interrupt_stops_the_model_and_keeps_the_device(board, slow_runtime):
     model = board.load(slow_runtime)
     expected = model.generate([5, 6], 3).tokens
-    generation, pieces = model.start([5, 6], 60, stop=())
+    generation, pieces = model._start([5, 6], 60, stop=())
     next(pieces)
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()

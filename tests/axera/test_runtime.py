@@ -131,7 +131,9 @@ def test_gemma_4_needs_its_side_files_and_settings(gemma):
     assert problems(gemma) == ""  # its full layers have a wider cache
     config = wb.axera.open(gemma).config
     assert "no hidden_size_per_layer_input" in problems(gemma, config=config | {"hidden_size_per_layer_input": 0})
-    assert "no layer_types" in problems(gemma, config=config | {"layer_types": None})
+    assert re.match("error config: .*no layer_types", problems(gemma, config=config | {"layer_types": None}))
+    assert "should be a list" in problems(gemma, config=config | {"layer_types": 5})
+    assert "should be a number" in problems(gemma, config=config | {"rms_norm_eps": "small"})
     shared = {"layer_types": ["full_attention", *["sliding_attention"] * 2], "num_kv_shared_layers": 1}
     assert "l2_together.axmodel has K_cache" in problems(gemma, config=config | shared)
     for _, name in SIDE_FILES.values():
@@ -196,6 +198,9 @@ def test_files_that_were_uploaded_need_no_more_disk(gemma, board, monkeypatch):
     assert problems(gemma, board).startswith("error disk: The upload needs")
     board.upload(gemma)
     assert problems(gemma, board) == ""
+    with open(gemma / EMBEDDINGS_BIN, "ab") as file:  # the old copy stays until the new one is whole
+        file.write(bytes(32))
+    assert board.upload_bytes(gemma) == (gemma / EMBEDDINGS_BIN).stat().st_size
     assert "AXCL cards" in problems(gemma, dataclasses.replace(full, card=0))
 
 

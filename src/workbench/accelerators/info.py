@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -15,6 +16,11 @@ from workbench.core.text import byte_size, plural, some
 from workbench.views import html
 
 _BY_NAME = {vendor.name: vendor for vendor in VENDORS}
+_FORMATS: dict[str, Callable[[Any], object]] = {
+    "name": lambda name: html.tag("span", html.safe(name), cls="wb-name"),
+    "utilisation": lambda load: "" if pd.isna(load) else f"{load}%",
+    "temperature": lambda degrees: "" if pd.isna(degrees) else f"{degrees} °C",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +45,8 @@ class Accelerator:
             return True, f"auto chooses {fresh.vendor}. {fresh.reason}"
         vendor = _BY_NAME[choice]
         if not fresh.available:
-            return False, f"{fresh.reason} Install the {vendor.title} driver, or choose auto or cpu."
+            step = "Unset that variable" if len(fresh.table) else f"Install the {vendor.title} driver"
+            return False, f"{fresh.reason} {step}, or choose auto or cpu."
         if choice == "axera":
             problem = "" if find_spec("axengine") else "axengine is not installed"
         else:
@@ -69,7 +76,8 @@ class Accelerator:
 
     def _page(self, *notes: html.Html) -> html.Html:
         title = _BY_NAME[self.vendor].title if self.vendor in _BY_NAME else "CPU"
-        devices = html.table(self.table) if len(self.table) else None
+        shown = self.table.dropna(axis="columns", how="all")
+        devices = html.table(shown, formats=_FORMATS) if len(shown) else None
         return html.page(title, self._summary, *notes, devices)
 
     def _repr_html_(self) -> str:
@@ -99,7 +107,8 @@ class Fit:
             return f"{weights}, but there is no device. {self.accelerator.reason}"
         if free.empty:
             return f"{weights}. The devices do not report their memory, so whether they fit is not known."
-        most = f"device {free.idxmax()}, which has {byte_size(free.max())} free"
+        place = "the CPU" if self.accelerator.vendor == "cpu" else f"device {free.idxmax()}"
+        most = f"{place}, which has {byte_size(free.max())} free"
         if self:
             return f"{weights} and fit on {most}. Activations and caches need more."
         together = " They would fit split over all the devices." if free.sum() >= self.needed_bytes else ""

@@ -61,6 +61,14 @@ def boxed_table(text: str) -> list[Card]:
     return cards
 
 
+def axera_board(chip_type: str, mem_cmm_info: str) -> Card:
+    """The files of those names in a board's /proc/ax_proc. The memory is CMM."""
+    total, free = (_number(rf"\b{key}=(\d+)KB", mem_cmm_info, 1024) for key in ("total size", "remain"))
+    return Card(
+        0, chip_type.strip().removesuffix("_CHIP"), total, None if total is None or free is None else total - free
+    )
+
+
 def metax_memory(text: str) -> list[Card]:
     """`mx-smi --show-memory`."""
     return [

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import shutil
 import signal
 import subprocess
@@ -18,6 +17,7 @@ from workbench.core.text import printable
 
 TOOL_SECONDS = 15  # a driver that is not kept loaded takes several seconds to answer
 BOARD_FILES = Path("/proc/ax_proc")
+CARD_TOOLS = "/usr/bin/axcl"  # AXERA's installer puts it on the PATH of login shells only
 
 Query = tuple[Sequence[str], Callable[[str], list[Card]]]
 _CSV: Query = (f"--query-gpu={','.join(reports.QUERY_FIELDS)}", "--format=csv,noheader"), reports.query_csv
@@ -43,7 +43,7 @@ class Vendor:
     def cards(self) -> list[Card]:
         if self.name == "axera" and (board := _axera_board()):
             return [board]
-        program, problems = shutil.which(self.tool), []
+        program, problems = shutil.which(self.tool) or shutil.which(self.tool, path=CARD_TOOLS), []
         if program is None:
             raise NoDevicesError(f"{self.tool} is not on PATH")
         for arguments, parse in self.queries:
@@ -134,8 +134,7 @@ def _axera_board() -> Card | None:
         memory, chip = ((BOARD_FILES / name).read_text(errors="replace") for name in ("mem_cmm_info", "chip_type"))
     except OSError:
         return None
-    sizes = re.search(r"total size=(\d+)KB.*?used=(\d+)KB", memory)
-    return Card(0, chip.strip().removesuffix("_CHIP"), *(int(size) << 10 for size in (sizes.groups() if sizes else ())))
+    return reports.axera_board(chip, memory)
 
 
 def processor() -> Card:

@@ -50,7 +50,7 @@ class Architecture:
         self._prefix, self.embeddings = table.removesuffix("embed_tokens.weight"), self._listing[table]
         self.vocabulary, self.hidden = self.embeddings.shape
         self.count = self._stated("num_hidden_layers")
-        self.eps = float(self.config.get("rms_norm_eps", 1e-6))
+        self.eps = settings.norm_eps(self.config)
         self.windows = settings.windows(self.config, self.count)
         self.owners = settings.cache_owners(self.config, self.count)
         self.per_layer_size = self._per_layer_size()

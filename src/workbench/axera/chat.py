@@ -1,6 +1,7 @@
 """The chat widget. A thread generates, so that the kernel is free to hear the stop button."""
 
 import threading
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.resources import files
@@ -9,7 +10,7 @@ from typing import Any
 import traitlets
 
 from workbench.axera.generation import Generation
-from workbench.axera.language_model import LanguageModel
+from workbench.axera.language_model import Steps
 from workbench.core.errors import ArgumentError
 from workbench.views.widgets.base import Answering, error_text, script
 
@@ -37,11 +38,14 @@ class Chat(Answering):
     # The page asks for news while an answer runs, which works where a thread's messages do not arrive.
     _revision = traitlets.Int().tag(sync=True)
 
-    def __init__(self, model: LanguageModel, options: dict[str, Any]) -> None:
-        self._model, self._options = model, options
+    def __init__(
+        self, start: Callable[[Any], tuple[Generation, Steps]], title: str, place: str, remembers: bool
+    ) -> None:
+        """Without a chat template, a model cannot be given earlier turns, and continues each message by itself."""
+        self._start, self._remembers = start, remembers
         self._turns: list[_Turn] = []
         self._stopping, self._thread = threading.Event(), threading.Thread()
-        super().__init__(title=model.name, place=model.place)
+        super().__init__(title=title, place=place)
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -57,9 +61,7 @@ class Chat(Answering):
         """Send a message from code."""
         if self._thread.is_alive():
             raise ArgumentError("The model is still answering. Wait for it, or stop it.")
-        # A model with no chat template continues each message by itself.
-        is_chat = self._model.prompter.template and self._options.get("template") is not False
-        prompt = [*self.messages, {"role": "user", "content": text}] if is_chat else text
+        prompt = [*self.messages, {"role": "user", "content": text}] if self._remembers else text
         self._turns.append(_Turn(text))
         self._stopping.clear()
         self._thread = threading.Thread(target=self._generate, args=(self._turns[-1], prompt), daemon=True)
@@ -73,9 +75,9 @@ class Chat(Answering):
 
     def _generate(self, turn: _Turn, prompt: Any) -> None:
         try:
-            turn.generation, pieces = self._model.start(prompt, **self._options)
-            with closing(pieces):
-                for _ in pieces:
+            turn.generation, steps = self._start(prompt)
+            with closing(steps):
+                for _ in steps:
                     if self._stopping.is_set():
                         break
         except Exception as error:

@@ -1,7 +1,7 @@
 """`wb.axera.compare`: one prompt through two models, layer by layer."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import product
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from workbench.axera.arguments import checked, optional
 from workbench.axera.cpu import reference
 from workbench.axera.errors import ContextError, DeviceError
 from workbench.axera.language_model import LanguageModel
@@ -38,7 +39,14 @@ class _Trace(NamedTuple):
 
 
 def compare(
-    a: Any, b: Any, prompt: Prompt, *, new_tokens: int = 3, tolerance: float | None = None, **options: Any
+    a: Any,
+    b: Any,
+    prompt: Prompt,
+    *,
+    new_tokens: int = 3,
+    tolerance: float | None = None,
+    system: str | None = None,
+    template: bool | Mapping[str, Any] = True,
 ) -> "Comparison":
     """Run a prompt through `a`, the baseline, and through `b`, and find the first stage where `b` goes wrong.
 
@@ -51,13 +59,12 @@ def compare(
     >>> wb.axera.compare(wb.example(), wb.example("tiny-llama-nan"), "the cat").first_bad
     'layer 3'
     """
+    new_tokens, tolerance = checked("new_tokens", new_tokens), optional("tolerance", tolerance)
     a, b = (model if isinstance(model, LanguageModel) else reference(model) for model in (a, b))
     sizes = [f"{model.layers} layers of width {model.hidden_size} and {model.vocabulary:,} tokens" for model in (a, b)]
     if sizes[0] != sizes[1]:
         raise ArgumentError(f"{a.name} has {sizes[0]}, but {b.name} has {sizes[1]}. Compare two builds of one model.")
-    if new_tokens < 0 or (tolerance is not None and not tolerance >= 0):
-        raise ArgumentError(f"new_tokens and tolerance cannot be negative, but are {new_tokens} and {tolerance}.")
-    tokens = (a if a.tokenizer else b).prompter.encode(prompt, **options)
+    tokens = (a if a.tokenizer else b).prompter.encode(prompt, system, template)
     context = min(a.context, b.context)
     if len(tokens) > context:
         raise ContextError(f"The prompt has {len(tokens):,} tokens, but the context holds {context:,}. Shorten it.")
@@ -69,8 +76,7 @@ def compare(
     # Two passes, so that memory holds only one piece's states.
     rows: list[tuple[str, str, float]] = []
     agreeing = 0
-    state_bytes = 4 * (a.layers + 1) * a.hidden_size * (len(tokens) + len(answer))
-    with Progress("Comparing hidden states", 2 * state_bytes) as progress:
+    with Progress("Comparing layers", 2 * (len(tokens) + len(answer)), "token") as progress:
         for alone, (piece, start, chunked) in product((False, True), pieces):
             first = _trace(a, piece, start, chunked)
             second = _trace(b, piece, start, chunked, first.states if alone else None)
@@ -78,7 +84,7 @@ def compare(
             rows += [(stage, column, error) for stage, errors in _errors(first, second) for error in errors]
             if not alone and start + len(piece) >= len(tokens):
                 agreeing += bool(np.isfinite(second.logits).all() and first.logits.argmax() == second.logits.argmax())
-            progress.advance(first.states.nbytes)
+            progress.advance(len(piece))
 
     table = _table(rows)
     own = table[["prefill", "decode"]].max(axis=1)

@@ -10,10 +10,12 @@ import numpy as np
 from workbench.api.store import open as open_store
 from workbench.axera import settings
 from workbench.axera.architecture import Architecture, Tensors
+from workbench.axera.arguments import checked
 from workbench.axera.cpu_layers import Block, Recipe
 from workbench.axera.errors import refused
 from workbench.axera.language_model import CPU, LanguageModel
 from workbench.axera.prompts import Prompter
+from workbench.axera.runtime import Runtime
 from workbench.axera.worker.decoder import Decoder
 from workbench.axera.worker.graphs import Array, Event, Group, Port, Refusal, dtype_named
 from workbench.axera.worker.inputs import PerLayerInputs, Rows, TokenInputs
@@ -48,8 +50,13 @@ def reference(
     """
     if dtype not in ("float32", "bfloat16"):
         raise ArgumentError(f'dtype is "float32" or "bfloat16", not {dtype!r}.')
-    if chunk < 1 or context < 1 or (chunk > 1 and context > chunk * _MOST_GROUPS):
-        raise ArgumentError(f"chunk must be at least 1, and context from 1 to {_MOST_GROUPS:,} chunks.")
+    context, chunk, memory = checked("context", context), checked("chunk", chunk), checked("memory", memory)
+    if chunk > 1 and context > chunk * _MOST_GROUPS:
+        raise ArgumentError(f"context can be at most {_MOST_GROUPS:,} chunks, but is {context:,} with chunk={chunk}.")
+    if isinstance(store, Runtime):
+        raise ArgumentError(
+            "Compiled layers run only on an NPU: use device.load(folder). The CPU takes the Hugging Face model."
+        )
     checkpoint = open_store(store).download().checkpoint
     if config is not None:
         checkpoint = replace(checkpoint, config=settings.flat_config(config))

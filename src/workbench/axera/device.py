@@ -13,7 +13,8 @@ import pandas as pd
 
 from workbench.api.store import open as open_store
 from workbench.axera import settings, transfer
-from workbench.axera.device_info import DeviceInfo
+from workbench.axera.arguments import checked, optional
+from workbench.axera.device_info import GEMMA4_ON_CARDS, DeviceInfo
 from workbench.axera.language_model import LanguageModel
 from workbench.axera.layout import SIDE_FILES, Layout
 from workbench.axera.link import Link
@@ -48,11 +49,10 @@ def connect(
     `card` chooses among several cards, and `folder` is where uploads go. After `timeout` seconds of silence during a
     request, the link is closed.
     """
-    if not timeout > 0 or (card is not None and card < 0):
-        raise ArgumentError(f"timeout must be above 0 and card at least 0, but they are {timeout} and {card}.")
+    timeout, card = checked("timeout", timeout), optional("card", card)
     link = Link(parse_target(target, python, env or {}, ssh_options), timeout)
     try:
-        link.call("start", folder=os.fspath(folder), card=None if card is None else int(card))
+        link.call("start", folder=os.fspath(folder), card=card)
         return Device(link)
     except BaseException:
         link.close()
@@ -87,7 +87,7 @@ class Device:
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
-        self._link.timeout = seconds
+        self._link.timeout = checked("timeout", seconds)
 
     def path(self, path: PathLike) -> DevicePath:
         """Name a file or folder that is already on the device. A relative path starts at the worker's folder."""
@@ -99,9 +99,7 @@ class Device:
         `to` is the folder that it goes into. A file there that an upload did not write is replaced only with
         `overwrite=True`. Hidden files are left out. For a "local" device nothing is copied unless `to` is given.
         """
-        local = Path(os.path.abspath(os.path.expanduser(path)))
-        if not local.exists():
-            raise NotFoundError(f"{local} is not on this machine. For a file on the device, use device.path().")
+        local = _local(path)
         if to is None and not self._link.target.login:
             return DevicePath(local)
         root = transfer.mirrored(self._first_info.folder, local) if to is None else self.path(to) / local.name
@@ -109,6 +107,13 @@ class Device:
         wanted = {root if file == local else root / file.relative_to(local).as_posix(): file for file in found}
         self._send(wanted, overwrite or to is None)
         return root
+
+    def upload_bytes(self, *paths: PathLike) -> int:
+        """The free disk that uploading these files or folders needs, given what is already on the device."""
+        if not self._link.target.login:
+            return 0
+        found = [file for path in paths for file in transfer.files_under(_local(path))]
+        return transfer.room_for(self._link, {transfer.mirrored(self._first_info.folder, file): file for file in found})
 
     def _send(self, wanted: Mapping[Any, Path], overwrite: bool) -> None:
         with self._uploading:
@@ -134,7 +139,7 @@ class Device:
         Floats are rounded to the model's float type; any other change of a value is refused. bfloat16 outputs come
         back as float32.
         """
-        request = {"inputs": _arrays(inputs), "group": None if group is None else int(group)}
+        request = {"inputs": _arrays(inputs), "group": optional("group", group)}
         outputs = self._link.call("run", path=self._model(model), **request)["outputs"]
         return {name: tensor.numpy() for name, tensor in open_store(outputs).items()}
 
@@ -151,10 +156,12 @@ class Device:
 
         The times include pyaxengine's copying of inputs and outputs, and leave out the link.
         """
-        if runs < 1 or warmup < 0:
-            raise ArgumentError(f"runs must be at least 1 and warmup at least 0, but they are {runs} and {warmup}.")
-        request = {"inputs": None if inputs is None else _arrays(inputs), "runs": int(runs), "warmup": int(warmup)}
-        request["group"] = None if group is None else int(group)
+        request = {
+            "runs": checked("runs", runs),
+            "warmup": checked("warmup", warmup),
+            "group": optional("group", group),
+        }
+        request["inputs"] = None if inputs is None else _arrays(inputs)
         events = pd.DataFrame(self._link.stream("benchmark", path=self._model(model), **request))
         times = events[~events["warmup"]].groupby("group")["ms"]
         table: Any = times.agg(
@@ -179,21 +186,14 @@ class Device:
         if layout.per_layer_size:
             tables |= {role: layout.side_file(role) for role in SIDE_FILES}
             if self._first_info.is_card:
-                warn("Gemma 4 is reported to give garbage on AXCL cards, and AXERA advises an AX650 board for it.")
+                warn(GEMMA4_ON_CARDS)
         described = {role: _described(table) for role, table in tables.items()}
         layers = len(models) - 1
         request: Event = {
-            "windows": settings.windows(layout.config, layers),
+            "windows": layout.windows(),
             "owners": settings.cache_owners(layout.config, layers),
-            "eps": float(layout.config.get("rms_norm_eps") or 1e-6),
+            "eps": settings.norm_eps(layout.config),
         }
-        if str(layout.template).startswith(("gemma3", "gemma4")) and not (
-            layout.config.get("layer_types") or any(request["windows"])
-        ):
-            raise ArgumentError(
-                f"{layout.folder.name} holds a Gemma, but its config has no layer_types, so its sliding windows are "
-                "unknown and long prompts would go wrong. Pass the Hugging Face model's config.json as config=."
-            )
         prompter = Prompter.find(layout.tokenizer_folder(), layout.config, tokenizer, layout.places)
         paths = self._placed([*models, *(table.source for table in tables.values())])
         request["models"] = [paths[source.name] for source in models]
@@ -212,7 +212,13 @@ class Device:
             return Layout.find(DeviceFolder(self._link, folder), config)
         if config is None and isinstance(opened := getattr(folder, "layout", None), Layout):
             return opened
-        return Layout.find(folder if isinstance(folder, str | os.PathLike) else folder.path, config)
+        path = folder if isinstance(folder, str | os.PathLike) else getattr(folder, "path", None)
+        if path is None:
+            raise ArgumentError(
+                f"load takes a compiled runtime folder, not a {type(folder).__name__}. "
+                "wb.axera.prepare(store, folder) makes one, and wb.axera.reference(store) runs a store on the CPU."
+            )
+        return Layout.find(path, config)
 
     def _placed(self, sources: Sequence[ByteSource]) -> dict[str, str]:
         """Each file's path on the device, once it is there."""
@@ -262,6 +268,13 @@ class _DeviceRunner:
 
     def close(self) -> None:
         self._unload()
+
+
+def _local(path: PathLike) -> Path:
+    local = Path(os.path.abspath(os.path.expanduser(path)))
+    if not local.exists():
+        raise NotFoundError(f"{local} is not on this machine. For a file on the device, use device.path().")
+    return local
 
 
 def _arrays(inputs: Mapping[str, Any]) -> dict[str, Array]:

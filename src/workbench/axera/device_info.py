@@ -5,13 +5,15 @@ from dataclasses import asdict, dataclass
 
 import pandas as pd
 
-from workbench.accelerators.reports import boxed_table
+from workbench.accelerators.reports import axera_board, boxed_table
 from workbench.axera.worker.graphs import Event
 from workbench.core.text import byte_size
 from workbench.views import html
 
 # What .axmodel files call the chips that take the same builds.
 _FAMILIES = {"AX650": "AX650", "AX8850": "AX650", "AX630C": "AX620E", "AX620Q": "AX620E", "AX620E": "AX620E"}
+
+GEMMA4_ON_CARDS = "Gemma 4 is reported to give garbage on AXCL cards, and AXERA advises an AX650 board for it."
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,16 +38,15 @@ class DeviceInfo:
     @classmethod
     def of(cls, target: str, facts: Event) -> "DeviceInfo":
         if facts["card"] is None:
-            chip = facts["chip_type"].strip().removesuffix("_CHIP") or None
+            cards = [axera_board(facts["chip_type"], facts["mem_cmm_info"])]
             sdk = _found(r"Ax_Version +(\S+)", facts["version"])
-            total, free = (_kibibytes(key, facts["mem_cmm_info"]) for key in ("total size=", "remain="))
         else:
-            card = next(iter(boxed_table(facts["smi"])[facts["card"] :]), None)
-            chip, total = (card.name, card.total_bytes) if card else (None, None)
-            free = total - (card.used_bytes or 0) if card and total else None
-            sdk = _found(r"Driver +(\S+)", facts["smi"])
+            cards, sdk = boxed_table(facts["smi"])[facts["card"] :], _found(r"Driver +(\S+)", facts["smi"])
+        chip, total, used = (cards[0].name or None, cards[0].total_bytes, cards[0].used_bytes) if cards else (None,) * 3
+        free = None if total is None or used is None else total - used
+        ram = _found(r"MemAvailable: *(\d+) kB", facts["meminfo"])
         family = next((family for start, family in _FAMILIES.items() if chip and chip.startswith(start)), None)
-        memory = total, free, _kibibytes("MemAvailable:", facts["meminfo"]), facts["disk_free"]
+        memory = total, free, int(ram) << 10 if ram else None, facts["disk_free"]
         rest = (facts[key] for key in ("folder", "provider", "axengine", "python", "pid"))
         return cls(target, chip, family, sdk, facts["card"], *memory, *rest)
 
@@ -78,8 +79,3 @@ class DeviceInfo:
 def _found(pattern: str, text: str) -> str | None:
     match = re.search(pattern, text)
     return match[1] if match else None
-
-
-def _kibibytes(key: str, text: str) -> int | None:
-    number = _found(rf"{key} *(\d+) ?[kK]B", text)
-    return None if number is None else int(number) << 10

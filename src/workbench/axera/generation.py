@@ -1,6 +1,7 @@
 """What a language model generated, and how fast."""
 
 import codecs
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -30,24 +31,6 @@ class Generation:
 
     def __post_init__(self) -> None:
         self._seconds: list[float] = []
-        self._pending = 0.0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character can span tokens
-
-    def take(self, event: Event) -> str:
-        """Add one of the loop's events, and give the text that it completes."""
-        self._pending += event["seconds"]
-        if "token" not in event:
-            return ""
-        token, self.stop_reason = event["token"], event.get("end")
-        self._seconds.append(self._pending)
-        self._pending = 0.0
-        self.tokens.append(token)
-        if self.tokenizer is None:
-            return ""
-        shown = self.stop_reason != "stop" and token not in self.tokenizer.special
-        piece = self._decoder.decode(self.tokenizer.token_bytes(token) if shown else b"", bool(self.stop_reason))
-        self.text += piece
-        return piece
 
     @property
     def time_to_first_token(self) -> float | None:
@@ -91,3 +74,21 @@ class Generation:
         lines = html.Html("\n".join(html.safe(line, _SHOWN_CHARACTERS + 1) for line in self._shown()))
         text = html.tag("div", lines, cls="wb-banner", style="white-space: pre-wrap")
         return html.page("Generated text", self.summary(), text)
+
+
+def fill(generation: Generation, events: Iterable[Event]) -> Iterator[tuple[Event, str]]:
+    """Add the loop's events as they come, and give each with the text that it completes."""
+    tokenizer, seconds = generation.tokenizer, 0.0
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character can span tokens
+    for event in events:
+        seconds, piece = seconds + event["seconds"], ""
+        if "token" in event:
+            token, end = event["token"], event.get("end")
+            if tokenizer is not None:
+                shown = end != "stop" and token not in tokenizer.special
+                piece = decoder.decode(tokenizer.token_bytes(token) if shown else b"", bool(end))
+            generation._seconds.append(seconds)
+            generation.tokens.append(token)
+            generation.text += piece
+            generation.stop_reason, seconds = end, 0.0
+        yield event, piece

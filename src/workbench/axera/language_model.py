@@ -1,20 +1,21 @@
 """A language model as users drive it, wherever its layers run."""
 
-import math
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from numbers import Integral, Real
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
 
+from workbench.axera.arguments import checked
 from workbench.axera.errors import ContextError
-from workbench.axera.generation import Generation
+from workbench.axera.generation import Generation, fill
 from workbench.axera.link import last
 from workbench.axera.prompts import Prompt, Prompter
 from workbench.axera.worker.graphs import Array, Event
 from workbench.core.errors import ArgumentError
+from workbench.core.progress import Progress
 from workbench.formats.tokenizer import Tokenizer
 from workbench.views import html
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from workbench.axera.chat import Chat
 
 CPU = "CPU reference"
+Steps = Generator[tuple[Event, str], None, None]  # each event of the loop, and the text that it completes
+_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
 
 
 class Runner(Protocol):
@@ -79,18 +82,24 @@ class LanguageModel:
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         options: dict[str, Any] = {"stop": stop, "system": system, "template": template, **sampling}
-        generation, pieces = self.start(prompt, max_new_tokens, repetition_penalty=repetition_penalty, **options)
-        with closing(pieces):
-            for _ in pieces:
-                pass
+        generation, steps = self._start(prompt, max_new_tokens, repetition_penalty=repetition_penalty, **options)
+        with closing(steps):
+            read = 0
+            with Progress("Reading the prompt", len(generation.prompt_tokens), "token") as progress:
+                while read < len(generation.prompt_tokens):
+                    before, read = read, next(steps)[0]["read"]
+                    progress.advance(read - before)
+            with Progress("Generating", max_new_tokens, "token") as progress:
+                for _ in steps:
+                    progress.advance(1)
         return generation
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> Iterator[str]:
         """`generate`, as pieces of text while they arrive. Leaving the loop stops the model."""
         self.prompter.needed()
-        return filter(None, self.start(prompt, max_new_tokens, **options)[1])
+        return (piece for _, piece in self._start(prompt, max_new_tokens, **options)[1] if piece)
 
-    def start(
+    def _start(
         self,
         prompt: Prompt,
         max_new_tokens: int = 256,
@@ -99,23 +108,24 @@ class LanguageModel:
         system: str | None = None,
         template: bool | Mapping[str, Any] = True,
         **sampling: Any,
-    ) -> tuple[Generation, Generator[str, None, None]]:
-        """An empty `Generation`, and the iterator that fills it: one piece of text, perhaps empty, for each step."""
+    ) -> tuple[Generation, Steps]:
+        """An empty `Generation`, and the steps that fill it. Nothing runs until they are taken."""
         generation = Generation(self.prompter.encode(prompt, system, template), self.place, self.tokenizer)
-        stops = self.prompter.stop if stop is None else [stop] if isinstance(stop, str | int) else stop
+        stops = (
+            self.prompter.stop if stop is None else stop if np.iterable(stop) and not isinstance(stop, str) else [stop]
+        )
         request = {
             "prompt": generation.prompt_tokens,
-            "max_new_tokens": _checked("max_new_tokens", max_new_tokens),
+            "max_new_tokens": checked("max_new_tokens", max_new_tokens),
             "stop": self.prompter.token_ids(stops),
             "sampling": _sampling(sampling),
         }
-        return generation, self._pieces(generation, request)
+        return generation, self._steps(generation, request)
 
-    def _pieces(self, generation: Generation, request: Event) -> Generator[str, None, None]:
+    def _steps(self, generation: Generation, request: Event) -> Steps:
         try:
             with closing(self.runner.stream("generate", **request)) as events:
-                for event in events:
-                    yield generation.take(event)
+                yield from fill(generation, events)
         finally:
             generation.stop_reason = generation.stop_reason or "cancelled"
         if generation.stop_reason == "context":
@@ -127,17 +137,18 @@ class LanguageModel:
             error.generation = generation
             raise error
 
-    def logits(self, prompt: Prompt, **options: Any) -> Array:
+    def logits(self, prompt: Prompt, *, system: str | None = None, template: bool | Mapping[str, Any] = True) -> Array:
         """The float32 logits of the token after a prompt. `system` and `template` are as in `generate`."""
-        tokens = self.prompter.encode(prompt, **options)
+        tokens = self.prompter.encode(prompt, system, template)
         return np.array(last(self.runner.stream("trace", tokens=tokens, start=0, chunked=True, states=False))["logits"])
 
     def chat(self, **options: Any) -> "Chat":
         """A chat widget, with a stop button and each answer's speed. It takes `generate`'s options."""
         from workbench.axera.chat import Chat
 
-        self.start("Hello", **options)  # so that a mistake shows in the cell
-        return Chat(self, options)
+        start: Any = partial(self._start, **options)
+        start("Hello")  # so that a mistake shows in the cell
+        return Chat(start, self.name, self.place, bool(self.prompter.template) and options.get("template") is not False)
 
     def close(self) -> None:
         """Give the model's memory back."""
@@ -160,26 +171,9 @@ class LanguageModel:
         return html.page(self.name, self.place, facts, html.banner("note", note) if self.place == CPU else None)
 
 
-# Each option's type, its least and greatest value, and the same in words.
-_RANGES: dict[str, tuple[Any, float, float, str]] = {
-    "max_new_tokens": (Integral, 1, 2**31, "a whole number from 1 up"),
-    "temperature": (Real, 0, 1e30, "a number from 0 up"),
-    "top_k": (Integral, 0, math.inf, "a whole number from 0 up"),
-    "top_p": (Real, math.ulp(0), 1, "above 0 and at most 1"),
-    "repetition_penalty": (Real, 1e-6, 1e6, "a number above 0"),
-    "seed": (Integral, 0, math.inf, "a whole number from 0 up"),
-}
-
-
-def _checked(name: str, value: Any) -> float:
-    if name not in _RANGES:
-        raise ArgumentError(f"There is no option {name!r}. Choose from {', '.join(_RANGES)}, stop, system, template.")
-    kind, least, greatest, words = _RANGES[name]
-    if not isinstance(value, kind) or not least <= value <= greatest:
-        raise ArgumentError(f"{name} must be {words}, not {value!r:.60}.")
-    return int(value) if kind is Integral else float(value)
-
-
 def _sampling(options: Mapping[str, Any]) -> dict[str, float]:
-    given = {name: _checked(name, value) for name, value in options.items() if value is not None}
+    if unknown := [name for name in options if name not in _SAMPLING]:
+        choices = ", ".join(["max_new_tokens", *_SAMPLING, "stop", "system", "template"])
+        raise ArgumentError(f"There is no option {unknown[0]!r}. Choose from {choices}.")
+    given = {name: checked(name, value) for name, value in options.items() if value is not None}
     return {"temperature": float("top_k" in given or "top_p" in given)} | given

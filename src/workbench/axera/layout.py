@@ -133,7 +133,22 @@ class Layout:
                 f"{self.folder.name} lacks {len(missing)} of {plural(self.layer_count, 'layer')}: {some(missing)}. "
                 "Copy or compile them again."
             )
-        return [File.inside(self.folder, self.layer_names[layer]) for layer in range(self.layer_count)]
+        if extra := [name for layer, name in self.layer_names.items() if layer >= self.layer_count]:
+            raise FormatError(
+                f"The config states {plural(self.layer_count, 'layer')}, so {some(extra, 3)} would be left out. "
+                "Mend axmodel_num, or remove what is left from another build."
+            )
+        return [File.inside(self.folder, name) for name in self.layer_names.values()]
+
+    def windows(self) -> list[int]:
+        """Each layer's reach, as in `settings.windows`."""
+        windows = settings.windows(self.config, self.layer_count)
+        if str(self.template).startswith(("gemma3", "gemma4")) and not (self.config.get("layer_types") or any(windows)):
+            raise ArgumentError(
+                f"{self.folder.name} holds a Gemma, but its config has no layer_types, so its sliding windows are "
+                "unknown and long prompts would go wrong. Pass the Hugging Face model's config.json as config=."
+            )
+        return windows
 
     def post(self) -> File:
         """The model that turns the last hidden row into logits."""
@@ -169,7 +184,8 @@ class Layout:
             "projection": (width, settings.positive(self.config, *settings.HIDDEN_KEYS)),
             "norm": (self.per_layer_size or None,),
         }
-        return _array(file, shapes[role], "hidden_size_per_layer_input, the number of layers and the hidden size")
+        keys = "hidden_size_per_layer_input, the number of layers and the hidden size"
+        return _array(file, shapes[role], keys, self.per_layer_size if role == "projection" else 0)
 
     def tokenizer_folder(self) -> Folder | None:
         """The folder with Hugging Face's `tokenizer.json`: one of `places`, or else the only such subfolder."""
@@ -207,11 +223,17 @@ def _model_folder(root: Folder) -> Folder:
     return root.subfolder(holding[0]) if holding and (holding[0] in KNOWN_SUBFOLDERS or len(holding) == 1) else root
 
 
-def _array(file: File, expected: tuple[int | None, ...], keys: str) -> StoredArray:
-    """A `.npy` or headerless file. `expected` has None where the config is silent; `keys` give its last size."""
+def _array(file: File, expected: tuple[int | None, ...], keys: str, stacked: int = 0) -> StoredArray:
+    """A `.npy` or headerless file. `expected` has None where the config is silent; `keys` give its last size.
+
+    A matrix may also be saved as a stack of blocks of `stacked` rows, as AXERA's runtime allows for the projection.
+    """
     where, size = file.source.name, file.source.size
     if npy.recognise(file) or file.name.endswith(".npy"):
         array = _npy(file)
+        if len(array.shape) == 3 and array.shape[1] == stacked and array.row_major:
+            matrix = array.shape[0] * stacked, array.shape[2]
+            array = StoredArray(array.source, array.offset, matrix, array.dtype, None, array.big_endian)
         sides = zip(array.shape, expected, strict=False)
         if len(array.shape) != len(expected) or any(wanted not in (None, found) for found, wanted in sides):
             wanted = ", ".join("any" if side is None else str(side) for side in expected)

@@ -9,9 +9,9 @@ import sys
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 
+from workbench.axera import arguments
 from workbench.core.errors import ArgumentError, NotFoundError, WorkbenchError
 from workbench.core.text import printable
 
@@ -48,10 +48,8 @@ class Options:
         for name, (value, allowed) in (choices | {"builder": (builder, _BUILDERS)}).items():
             if value not in allowed:
                 raise ArgumentError(f"{name}= takes {', '.join(allowed)}, not {value!r:.60}.")
-        numbers = {"context": context, "chunk": chunk, "prefill": 1 if prefill is None else prefill}
-        for name, number in (numbers | {"parallel": parallel}).items():
-            if not isinstance(number, Integral) or number < 1:
-                raise ArgumentError(f"{name}= takes a whole number above 0, not {number!r:.60}.")
+        context, chunk = arguments.checked("context", context), arguments.checked("chunk", chunk)
+        prefill, parallel = arguments.optional("prefill", prefill), arguments.checked("parallel", parallel)
         if prefill is None:
             prefill = max(min(_USUAL_PREFILL, context) // chunk, 1) * chunk
         if chunk < 2 or prefill % chunk or prefill > min(context + 1, chunk * _MOST_GROUPS):
@@ -59,7 +57,7 @@ class Options:
                 f"prefill must be 1 to {_MOST_GROUPS:,} whole chunks of 2 tokens or more, and fit the context, "
                 f"but prefill is {prefill}, chunk {chunk} and context {context}."
             )
-        return cls(_CHIPS[chip.upper()], int(context), int(chunk), int(prefill), weights, builder, int(parallel))
+        return cls(_CHIPS[chip.upper()], context, chunk, prefill, weights, builder, parallel)
 
 
 @dataclass(frozen=True)

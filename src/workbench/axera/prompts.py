@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -30,6 +30,7 @@ class Prompter:
     named_tokens: Mapping[str, str]  # bos_token and the like, which templates use
     stop: frozenset[int]
     system: str | None
+    lacks_template: bool = False  # AXERA's runtime would apply one, and whether the model has one cannot be told
 
     @classmethod
     def find(cls, folder: Folder | None, config: Config, given: Any, others: Sequence[Folder] = ()) -> "Prompter":
@@ -53,7 +54,8 @@ class Prompter:
         stop = [token for source in (config, side_file("generation_config.json")) for token in _ends(source)]
         pieces = [named.get("eos_token"), *(piece for piece in _TURN_ENDS if piece in (template or ""))]
         stop += [tokenizer.ids[piece] for piece in pieces if tokenizer and piece in tokenizer.ids]
-        return cls(tokenizer, template, named, frozenset(stop), config.get("system_prompt") or None)
+        lacks_template = bool(config.get("tokenizer_type")) and not (template or described)
+        return cls(tokenizer, template, named, frozenset(stop), config.get("system_prompt") or None, lacks_template)
 
     def needed(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -65,16 +67,22 @@ class Prompter:
 
     def encode(self, prompt: Prompt, system: str | None = None, template: bool | Mapping[str, Any] = True) -> list[int]:
         """Text is a user's turn where there is a chat template, unless `template` is False."""
-        items: list[Any] = [] if isinstance(prompt, str) or not isinstance(prompt, Iterable) else list(prompt)
-        if isinstance(prompt, str) and (template is False or not (self.template or system)):
+        is_text, is_list = isinstance(prompt, str), np.iterable(prompt) and not isinstance(prompt, str | bytes | Set)
+        items: list[Any] = list(prompt) if is_list else []
+        is_chat = bool(items) and all(isinstance(item, Mapping) for item in items)
+        if not isinstance(template, bool | Mapping):
+            raise ArgumentError(f"template is True, False or a mapping of variables, not {template!r:.60}.")
+        if (is_chat and template is False) or (system and (template is False or (is_list and not is_chat))):
+            raise ArgumentError("Messages and system= need the chat template, which token ids and template=False skip.")
+        if isinstance(prompt, str) and (template is False or not (self.template or system or self.lacks_template)):
             tokens = self.needed().encode(prompt, add_special_tokens=True)
-        elif isinstance(prompt, str) or (items and all(isinstance(item, Mapping) for item in items)):
+        elif is_text or is_chat:
             messages: list[Any] = items or [{"role": "user", "content": prompt}]
             system = self.system if system is None else system
             if system and messages[0].get("role") != "system":
                 messages.insert(0, {"role": "system", "content": system})
             tokens = self.needed().encode(self.render(messages, template if isinstance(template, Mapping) else {}))
-        elif isinstance(prompt, Iterable) and all(isinstance(item, Integral) for item in items):
+        elif is_list and all(isinstance(item, Integral) for item in items):
             tokens = items
         else:
             raise ArgumentError(f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.80}.")
@@ -83,6 +91,11 @@ class Prompter:
         return [int(token) for token in tokens]
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if self.lacks_template:
+            raise ArgumentError(
+                "The tokenizer came without its tokenizer_config.json, so the chat template and stop tokens are "
+                'unknown. Load the model with tokenizer="hf://owner/name" or a whole folder, or pass template=False.'
+            )
         if self.template is None:
             raise ArgumentError(
                 "This model's tokenizer has no chat template, so it takes plain text, with no messages or system=. "
@@ -94,8 +107,11 @@ class Prompter:
         except Exception as error:  # a template is a program, and can fail in any way
             raise FormatError(f"The model's chat template failed on these messages: {error}") from None
 
-    def token_ids(self, tokens: Iterable[int | str]) -> list[int]:
-        return [self.needed().token_id(token) if isinstance(token, str) else int(token) for token in tokens]
+    def token_ids(self, tokens: Iterable[Any]) -> list[int]:
+        ids = [self.needed().token_id(token) if isinstance(token, str) else token for token in tokens]
+        if odd := [token for token in ids if not isinstance(token, Integral)]:
+            raise ArgumentError(f"stop takes token ids or their text, not {odd[0]!r:.60}.")
+        return [int(token) for token in ids]
 
 
 def _ends(config: Config) -> list[int]:

@@ -192,6 +192,11 @@ def _headline(survey: Survey) -> dict[str, str]:
     return {label: printable(value, 40) for label, value in facts.items() if value}
 
 
+def _unbroken(text: Any) -> html.Html:
+    """In a narrow window the table scrolls, and wrapped cells out of sight would make its rows tall."""
+    return html.tag("span", html.safe(text), cls="wb-name")
+
+
 def files_section(survey: Survey) -> html.Html | None:
     """The files, with layers that are alike folded into one row."""
     alike: dict[tuple[str, str, str], list[tuple[str, int]]] = {}
@@ -199,7 +204,7 @@ def files_section(survey: Survey) -> html.Html | None:
         cell = {key: html.cell_text(key, value) for key, value in row.items()}
         holds = f"{cell['dtype']} {cell['shape']}" if cell["dtype"] else ""
         if cell["hidden"]:
-            holds = f"{plural(row['groups'], 'shape group')}, KV cache {cell['context']} × {cell['kv_width']}"
+            holds = f"{plural(row['groups'], 'group')}, KV {cell['context']} × {cell['kv_width']}"
         cores = cell["cores"] and plural(row["cores"], "core")
         made = ", ".join(filter(None, [cell["chip"], cores, cell["compiler"] and f"Pulsar2 {cell['compiler']}"]))
         alike.setdefault((row["role"], holds, made), []).append((name, row["bytes"]))
@@ -209,4 +214,11 @@ def files_section(survey: Survey) -> html.Html | None:
         name = html.tag("span", printable(files[0][0], 60), repeats, cls="wb-name")
         rows.append((name, role, holds, made, sum(size for _, size in files)))
     frame = pd.DataFrame(rows, columns=["file", "role", "holds", "built for", "bytes"])
-    return html.section("Files", html.table(frame, formats={"file": html.Html})) if rows else None
+    return (
+        html.section(
+            "Files",
+            html.table(frame, formats=dict.fromkeys(("role", "holds", "built for"), _unbroken) | {"file": html.Html}),
+        )
+        if rows
+        else None
+    )

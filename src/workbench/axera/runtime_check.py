@@ -131,10 +131,9 @@ def _graph(model: CompiledModel) -> Any:
 
 def _layers(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Finding]:
     config, count = survey.config, survey.count
-    windows = survey.attempt("config", lambda: settings.windows(config, count)) if count else None
+    windows = survey.attempt("config", survey.layout.windows) if count else None
     owners = survey.attempt("config", lambda: settings.cache_owners(config, count)) if windows else None
-    if not windows or not owners:
-        return
+    survey.attempt("config", lambda: settings.norm_eps(config))
     if survey.has_per_layer_inputs and not survey.per_layer_size:
         message = (
             "The layers take Gemma 4's per_layer_input, but the config has no hidden_size_per_layer_input. "
@@ -142,16 +141,8 @@ def _layers(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Fin
         )
         yield Finding("error", "config", message)
         return
-    if (
-        str(survey.layout.template).startswith(("gemma3", "gemma4"))
-        and not config.get("layer_types")
-        and not any(windows)
-    ):
-        message = (
-            "Gemma has sliding-window layers, but the config has no layer_types, so text goes wrong once it is longer "
-            "than the window. Copy layer_types and sliding_window from the model's own config."
-        )
-        yield Finding("warning", "config", message)
+    if not windows or not owners:
+        return
 
     shapes = {number: geometry(model) for number, model in layers.items()}
     passed: dict[int, Layer] = {}
@@ -195,12 +186,6 @@ def _layers(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Fin
 
 def _files(survey: Survey) -> Iterator[Finding]:
     layout = survey.layout
-    if extra := [model.name for number, model in survey.layers.items() if number >= survey.count > 0]:
-        message = (
-            f"The config states {plural(survey.count, 'layer')}, so {some(extra, 3)} would be left out. "
-            "Mend axmodel_num, or remove what is left from another build."
-        )
-        yield Finding("error", extra[0], message)
     for role, table in survey.tables.items():
         if not table.row_major or table.big_endian:
             message = f"{table.source.name} is not little-endian and in C order. Write it again with wb.axera.prepare."

@@ -1,13 +1,11 @@
 """Whether compiled models suit a device: its chip, its CMM and its disk."""
 
-import posixpath
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from workbench.axera import transfer
 from workbench.axera.device import Device
-from workbench.axera.device_info import DeviceInfo
-from workbench.axera.worker import files
+from workbench.axera.device_info import GEMMA4_ON_CARDS, DeviceInfo
 from workbench.core.checkpoint import Finding
 from workbench.core.errors import ArgumentError
 from workbench.core.sources import ByteSource, FileSource
@@ -31,14 +29,9 @@ def findings(
     info = device.info if isinstance(device, Device) else device
     found = [*_chip(info, models), *_cmm(info, models)]
     if (needed := _bytes_to_send(device, info, sources)) > info.disk_free_bytes:
-        message = (
-            f"The upload needs {byte_size(needed)}, but the device's disk has {byte_size(info.disk_free_bytes)} free. "
-            "Delete something there, or choose another disk with connect(folder=)."
-        )
-        found.append(Finding("error", "disk", message))
+        found.append(Finding("error", "disk", transfer.no_room(needed, info.disk_free_bytes)))
     if is_gemma4 and info.is_card:
-        message = "Gemma 4 is reported to give garbage on AXCL cards, and AXERA advises an AX650 board for it."
-        found.append(Finding("warning", "chip", message))
+        found.append(Finding("warning", "chip", GEMMA4_ON_CARDS))
     return found
 
 
@@ -78,10 +71,7 @@ def _bytes_to_send(device: Device | DeviceInfo, info: DeviceInfo, sources: Seque
     """Nothing is copied for a local device, and files that an upload left there take no more room."""
     if info.target == "local":
         return 0
-    needed = sum(source.size for source in sources)
-    local = {transfer.mirrored(info.folder, file.path): file for file in sources if isinstance(file, FileSource)}
-    if not isinstance(device, Device) or not local:
-        return needed
-    origins = {target: [str(file.path), *files.stamp(str(file.path))] for target, file in local.items()}
-    states = device._link.call("survey", files=origins, target=posixpath.commonpath(list(local)))["states"]
-    return needed - sum(min(file.size, state["size"] or 0) for file, state in zip(local.values(), states, strict=True))
+    paths = [source.path for source in sources if isinstance(source, FileSource)]
+    if isinstance(device, Device) and len(paths) == len(sources):
+        return device.upload_bytes(*paths)
+    return sum(source.size for source in sources)

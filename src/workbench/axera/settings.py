@@ -69,6 +69,15 @@ def layer_count(config: Config) -> int | None:
     return count
 
 
+def norm_eps(config: Config) -> float:
+    try:
+        return float(config.get("rms_norm_eps") or 1e-6)
+    except (TypeError, ValueError):
+        raise FormatError(
+            f"The config's rms_norm_eps should be a number, but is {config['rms_norm_eps']!r:.60}."
+        ) from None
+
+
 def family(config: Config) -> str:
     """The model type without its `_text`: "llama", "qwen3", "gemma4"; empty where the config has none."""
     return str(config.get("model_type") or "").removesuffix("_text")
@@ -80,7 +89,9 @@ def sliding_window(config: Config) -> int:
 
 def layer_types(config: Config, count: int) -> list[str]:
     """Each layer's kind of attention, with the defaults that transformers gives a config that lists none."""
-    kinds = list(config.get("layer_types") or ())
+    if not isinstance(stated := config.get("layer_types") or (), list | tuple):
+        raise FormatError(f"The config's layer_types should be a list, but is {stated!r:.60}.")
+    kinds = list(stated)
     if not kinds and positive(config, "full_attention_interval"):
         kinds = ["linear_attention"]
     elif not kinds and family(config) in _DEFAULT_WINDOWS:

@@ -46,6 +46,21 @@ def files_under(path: Path) -> Iterator[Path]:
                 yield from files_under(path / name)
 
 
+def _survey(link: Link, wanted: Mapping[str, Path]) -> tuple[dict[str, list[object]], dict[str, Event], int]:
+    """Each source's stamp, the state of each target that is not known to be current, and the free disk."""
+    origins: dict[str, list[object]] = {target: [str(path), *files.stamp(str(path))] for target, path in wanted.items()}
+    survey = link.call("survey", files=origins, target=posixpath.commonpath(list(wanted)))
+    states = zip(wanted, survey["states"], strict=True)
+    return origins, {target: state for target, state in states if not state["current"]}, survey["free"]
+
+
+def room_for(link: Link, wanted: Mapping[str, Path]) -> int:
+    """The least free disk with which `send` can succeed. No file is read, so one of the right size counts as there."""
+    stale = _survey(link, wanted)[1] if wanted else {}
+    sizes = [(wanted[target].stat().st_size, state["size"] or 0) for target, state in stale.items()]
+    return _room([(new, old) for new, old in sizes if new != old])
+
+
 def send(link: Link, wanted: Mapping[str, Path], overwrite: bool) -> None:
     """Make each path on the device a copy of its local file, sending only those that differ."""
     if not wanted:
@@ -53,9 +68,7 @@ def send(link: Link, wanted: Mapping[str, Path], overwrite: bool) -> None:
     if absent := [path for path in wanted.values() if not path.is_file()]:
         raise NotFoundError(f"{absent[0]} is not a file on this machine. For one on the device, use device.path().")
     sources = {target: FileSource(path) for target, path in wanted.items()}
-    origins = {target: [str(path), *files.stamp(str(path))] for target, path in wanted.items()}
-    survey = link.call("survey", files=origins, target=posixpath.commonpath(list(wanted)))
-    stale = {target: state for target, state in zip(wanted, survey["states"], strict=True) if not state["current"]}
+    origins, stale, free = _survey(link, wanted)
 
     # A file of the right size may have come by scp, or its source may only have been touched.
     alike = [target for target, state in stale.items() if state["size"] == sources[target].size]
@@ -66,22 +79,26 @@ def send(link: Link, wanted: Mapping[str, Path], overwrite: bool) -> None:
 
     if not overwrite and (foreign := [target for target, state in stale.items() if not state["ours"]]):
         raise ExistsError(f"The device has other contents at {some(foreign)}. To replace them, pass overwrite=True.")
-    _check_room([(sources[target].size, state["size"] or 0) for target, state in stale.items()], survey["free"])
+    if (needed := _room([(sources[target].size, state["size"] or 0) for target, state in stale.items()])) > free:
+        raise DeviceError(no_room(needed, free))
     with Progress("Uploading", sum(sources[target].size for target in stale)) as progress:
         for target in stale:
             _send_file(link, sources[target], target, origins[target], progress)
 
 
-def _check_room(sizes: list[tuple[int, int]], free: int) -> None:
+def _room(sizes: list[tuple[int, int]]) -> int:
     """Each new file is whole before the old one goes."""
     used = needed = 0
     for new, old in sizes:
         needed, used = max(needed, used + new), used + new - old
-    if needed > free:
-        raise DeviceError(
-            f"The upload needs {byte_size(needed)}, but the device's disk has {byte_size(free)} free. "
-            "Delete something there, or choose another disk with connect(folder=)."
-        )
+    return needed
+
+
+def no_room(needed: int, free: int) -> str:
+    return (
+        f"The upload needs {byte_size(needed)}, but the device's disk has {byte_size(free)} free. "
+        "Delete something there, or choose another disk with connect(folder=)."
+    )
 
 
 def _blocks(source: FileSource) -> Iterator[Array]:

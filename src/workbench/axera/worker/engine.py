@@ -20,11 +20,15 @@ from .graphs import Array, Group, Port, Refusal
 CARD = "AXCLRTExecutionProvider"
 _OLDEST = (0, 1, 3)  # 0.1.0 crashes in run(), and 0.1.2 gives wrong outputs on cards
 _RECENT_MODELS = 8
+_DRIVER_ADVICE = (
+    "The driver did not start. Check that it is loaded, and that this user may open it; on a board that is root."
+)
 _LOAD_ADVICE = {
     "Unsupported data type": "pyaxengine takes 8, 16 and 32-bit integers, float32 and bfloat16, and bfloat16 only "
     "from SDK 2.18 on the AX650 and 3.12 on the AX620E.",
     "vnpu": "The NPU is split into virtual ones with fewer cores than this model needs. Stop the service that split "
     "it, or compile for fewer cores.",
+    "Failed to initialize": _DRIVER_ADVICE,
     "model type": "The file is damaged, or is no compiled model for this chip.",
     "out of range": "Choose another card= in connect().",
     "": "The usual causes are too little free CMM (see device.info), a build for another chip, and an old SDK.",
@@ -97,6 +101,8 @@ class Engine:
                 "from github.com/AXERA-TECH/pyaxengine. If they are installed, name the interpreter with python=, or "
                 'the libraries with env={"LD_LIBRARY_PATH": "/soc/lib"}. With no NPU, use wb.axera.reference(store).',
             ) from None
+        except (RuntimeError, OSError) as error:
+            raise Refusal("device", f"axengine could not start: {error} {_DRIVER_ADVICE}") from None
         self.version = _version()
         if self.version and tuple(map(int, re.findall(r"\d+", self.version)[:3])) < _OLDEST:
             raise Refusal(

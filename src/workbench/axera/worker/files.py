@@ -41,6 +41,8 @@ def digest(path: str) -> Iterator[Event]:
 
 
 def entries(path: str) -> Event:
+    if not os.path.isdir(path):
+        raise Refusal("missing", f"The device has no folder {path}. Upload it first.")
     with os.scandir(path) as found:
         return {"names": sorted(entry.name + "/" * entry.is_dir() for entry in found)}
 
