@@ -219,8 +219,11 @@ SETTINGS |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_he
 
 
 def test_a_hugging_face_config_that_is_given_keeps_its_query_scale(out, weights):
-    saved = wb.gemma.plan(weights, SETTINGS).save(out, tokenizer=False)
-    np.testing.assert_array_equal(saved["qkv_ein_1"][:128], weights[Q] / 2)
+    for given in (SETTINGS, wb.gemma.config(SETTINGS).replace(wrapping="pt").without_vit()):
+        saved = wb.gemma.plan(weights, given).save(out, tokenizer=False, overwrite=True)
+        np.testing.assert_array_equal(saved["qkv_ein_1"][:128], weights[Q] / 2)
+    capped = SETTINGS | {"model_type": "gemma3_text", "attn_logit_softcapping": 1.0}
+    assert "attn_logit_softcapping" in set(wb.gemma.plan(sample("3_hf.safetensors"), capped).findings["subject"])
     assert wb.gemma.plan(sample("2_flax.npz"), SETTINGS).findings["subject"].tolist() == ["query_pre_attn_scalar"]
     assert "rope_theta" in set(wb.gemma.plan(weights, SETTINGS | {"rope_theta": 5e5}).findings["subject"])
 

@@ -4,7 +4,6 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from math import prod
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
@@ -15,7 +14,7 @@ import pandas as pd
 from workbench.api.store import open as open_store
 from workbench.convert.gemma.sources import find_config
 from workbench.core.checkpoint import Checkpoint
-from workbench.core.errors import ArgumentError, NotFoundError
+from workbench.core.errors import ArgumentError
 from workbench.core.folders import Folder, read_json
 from workbench.core.listing import Listing
 from workbench.core.text import plural, printable, short_count
@@ -33,12 +32,16 @@ _TYPES["windows"] = tuple[Annotated[int, msgspec.Meta(gt=0)], ...]
 LOADERS = {"current": "gemma.cpp since July 2025", "early": "gemma.cpp v0.1.4"}
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
 class Config(ModelConfig):
     """A model as gemma.cpp describes it: sizes and flags, `layers`, `windows`, and the vision tower `vit`."""
 
+    # The config.json that it was made from. That says more than gemma.cpp can, such as any query scale.
+    stated: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+
     @classmethod
-    def of(cls, plain: ModelConfig) -> Self:
-        return cls(**{name: getattr(plain, name) for name in _MODEL_FIELDS})
+    def of(cls, plain: ModelConfig, stated: Mapping[str, Any] | None = None) -> Self:
+        return cls(**{name: getattr(plain, name) for name in _MODEL_FIELDS}, stated=stated or {})
 
     def replace(self, *, num_layers: int | None = None, **changes: Any) -> Self:
         """A config with other settings. A layer's setting changes in every layer; `windows` repeats as a pattern.
@@ -68,6 +71,8 @@ class Config(ModelConfig):
             raise ArgumentError("A config needs at least one layer and one window.")
         own = {name: value for name, value in changes.items() if name in _MODEL_FIELDS}
         own.update(layers=repeat(layers, count), windows=repeat(windows, count))
+        if changes.keys() & {"query_scale", "qkv_dim", "heads", "model_dim"}:  # it is another model now
+            own["stated"] = {}
         return dataclasses.replace(self, **own)
 
     @property
@@ -121,17 +126,16 @@ def config(model: Any) -> Config:
     >>> wb.gemma.config("gemma3-1b")
     <Gemma config Gemma3_1B: 26 layers, model_dim 1152, vocab_size 262144>
     """
-    return Config.of(_plain_config(model))
-
-
-def _plain_config(model: Any) -> ModelConfig:
     if isinstance(model, ModelConfig):
-        return model
+        return model if isinstance(model, Config) else Config.of(model)
     if isinstance(model, str) and not os.path.exists(model) and (find_model(model) or not set("/\\.") & set(model)):
-        return named_model(model)
-    if (stated := _config_alone(model)) is None:
-        return find_config(open_store(model).checkpoint)[0]
-    return find_config(stated)[0] if stated.folder else from_hf(stated.config).config
+        return Config.of(named_model(model))
+    alone = _config_alone(model)
+    if alone and not alone.folder:
+        return Config.of(from_hf(alone.config).config, alone.config)
+    checkpoint = alone or open_store(model).checkpoint
+    is_stated = checkpoint.format != "sbs" and "model_type" in checkpoint.config
+    return Config.of(find_config(checkpoint)[0], checkpoint.config if is_stated else None)
 
 
 def _config_alone(model: Any) -> Checkpoint | None:
@@ -148,14 +152,6 @@ def _config_alone(model: Any) -> Checkpoint | None:
         if not isinstance(place, Folder) and place.name.lower().endswith(".json") and ".index." not in place.name:
             return dataclasses.replace(empty, config=read_json(place.source))
     return None
-
-
-def hf_settings(model: Any) -> Mapping[str, Any]:
-    """The content of `config.json`, where that is what `model` gives."""
-    with suppress(NotFoundError):  # a model's name
-        if stated := _config_alone(model):
-            return stated.config
-    return {}
 
 
 def _checked(name: str, value: Any) -> Any:

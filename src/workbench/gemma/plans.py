@@ -25,7 +25,7 @@ class Plan:
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self.config = configs.Config.of(draft.config)
+        self.config = configs.Config.of(draft.config, getattr(draft.config, "stated", None))
         self.dialect = draft.dialect
 
     @property
@@ -152,6 +152,7 @@ def plan(store: Any, config: Any = None, *, dialect: Literal["current", "early"]
     if hasattr(store, "merge") and hasattr(store, "delta"):
         raise ArgumentError("gemma.cpp loads whole weights, not an adapter. Use wb.gemma.plan(adapter.merge(base)).")
     checkpoint = open_store(store).checkpoint
-    if "model_type" not in checkpoint.config and (settings := configs.hf_settings(config)):
-        checkpoint = replace(checkpoint, config=settings)  # they say more than gemma.cpp's config can, such as scales
-    return Plan(planning.draft(checkpoint, None if config is None else configs.config(config), dialect))
+    given = None if config is None else configs.config(config)
+    if given and given.stated and "model_type" not in checkpoint.config and checkpoint.format != "sbs":
+        checkpoint = replace(checkpoint, config=given.stated)
+    return Plan(planning.draft(checkpoint, given, dialect))

@@ -189,6 +189,12 @@ def _unsupported(text: _Text, config: ModelConfig) -> list[Finding]:
         for key, (found, wanted) in fixed.items()
         if found != wanted
     ]
+    if config.family == "gemma3" and config.att_cap:
+        message = (
+            "gemma.cpp applies this cap, but transformers ignores it in Gemma 3. If the model was trained with "
+            "transformers, pass config=wb.gemma.config(store).replace(att_cap=0)."
+        )
+        findings.append(Finding("error", "attn_logit_softcapping", message))
     if (scaling := full.get("rope_type", full.get("type", "default"))) != "default":
         message = (
             f"The model stretches its rotary positions ({scaling!s:.40}). A .sbs file cannot say so, and gemma.cpp "
