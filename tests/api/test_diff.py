@@ -184,3 +184,29 @@ def test_the_command(tmp_path, capsys):
     assert main(["diff", a, b, "--json"]) == 1
     assert json.loads(capsys.readouterr().out)[0].items() >= {"name": "w", "max_abs": 0.5, "shape_a": [2]}.items()
     assert main(["diff", a, a + "x"]) == 2
+
+
+@pytest.mark.parametrize("forms", [("gguf", "each"), ("gguf", "fused"), ("fused", "each")], ids=" and ".join)
+def test_stacked_experts_are_paired(tmp_path, forms):
+    gate, up, down = np.random.default_rng(0).standard_normal((3, 2, 4, 4), np.float32)
+    writer = gguf.GGUFWriter(tmp_path / "moe.gguf", "llama")
+    for role, values in ("gate", gate), ("up", up), ("down", down):
+        writer.add_tensor(f"blk.0.ffn_{role}_exps.weight", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    sides = {
+        "gguf": tmp_path / "moe.gguf",
+        "fused": {
+            "model.layers.0.mlp.experts.gate_up_proj": np.concatenate([gate, up], 1),
+            "model.layers.0.mlp.experts.down_proj": down,
+        },
+        "each": {
+            f"model.layers.0.block_sparse_moe.experts.{number}.{name}.weight": values[number]
+            for name, values in (("w1", gate), ("w3", up), ("w2", down))
+            for number in range(2)
+        },
+    }
+    a, b = (sides[form] for form in forms)
+    assert wb.diff(a, b).same and wb.diff(b, a).same

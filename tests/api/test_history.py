@@ -82,3 +82,23 @@ def test_a_checkpoint_with_no_step_is_left_out_aloud(run):
 )
 def test_steps_are_read_from_names(names, steps):
     assert step_numbers(names) == steps
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        (["model_500.pt", "model_1k.pt", "model_1.5k.pt"], [500, 1000, 1500]),
+        (["val_loss=0.52-epoch=1.ckpt", "val_loss=0.31-epoch=2.ckpt"], [1, 2]),
+        (["loss0.52_100.pt", "loss0.31_200.pt"], [100, 200]),
+        (["seed3_500_steps.pt", "seed2_900_steps.pt"], [500, 900]),
+    ],
+)
+def test_other_numbers_are_not_taken_for_steps(names, steps):
+    assert step_numbers(names) == steps
+
+
+def test_a_numbered_folder_beside_the_checkpoints(tmp_path):
+    for step in 50, 100:
+        wb.open(weights(step)).save(tmp_path / f"checkpoint-{step}")
+    (tmp_path / "eval_2024").mkdir()
+    assert wb.history(tmp_path).steps == [50, 100]

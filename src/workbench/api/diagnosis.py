@@ -12,9 +12,8 @@ from workbench.analysis.diagnosis.case import Case
 from workbench.analysis.diagnosis.error_text import case_from
 from workbench.analysis.diagnosis.repair import Layout, Plan
 from workbench.analysis.diagnosis.rules import solve
-from workbench.api.diagnosis_input import as_expected
+from workbench.api.diagnosis_input import as_expected, as_found
 from workbench.api.store import Store
-from workbench.api.store import open as open_store
 from workbench.core.checkpoint import Finding
 from workbench.core.errors import ArgumentError, warn
 from workbench.core.scan import ExecutorLike
@@ -60,9 +59,10 @@ class Diagnosis:
     def repair(self, allow: Collection[str] | str = (), *, layout: Layout = None, heads: int | None = None) -> Store:
         """A lazy store with every repair that is certain and loses nothing. What remains is listed in a warning.
 
-        `allow` names those that lose or make up values: "pad", "crop", "interpolate" and "drop_head". `layout` is
-        "concatenated" or "interleaved", for a fused tensor whose order the model's type does not settle. `heads` is
-        the number of key/value heads that take turns in it, where no config says so.
+        `allow` names those that lose or make up values: "pad", "crop", "interpolate" and "drop_head", or that the
+        shapes leave in doubt: "transpose_square". `layout` is "concatenated" or "interleaved", for a fused tensor whose
+        order the model's type does not settle. `heads` is the number of key/value heads that take turns in it, where
+        no config says so.
 
         >>> fixed = wb.diagnose({"module.fc.weight": np.ones((3, 2))}, {"fc.weight": (2, 3)}).repair()
         >>> fixed["fc.weight"].shape
@@ -121,10 +121,10 @@ def diagnose(
 ) -> Diagnosis:
     """Say why a checkpoint does not fit a model.
 
-    `found` is anything that `wb.open` takes. `expected` is a model (live or on the meta device), another checkpoint,
-    a mapping from name to shape, a Hugging Face config.json or a Gemma index; left out, it is `found`'s own config.
-    Alternatively, `error` is an exception or a pasted error from torch, transformers or peft. Values are read only to
-    compare weights that should be tied.
+    `found` is anything that `wb.open` takes, or a mapping from name to shape. `expected` is a model (live or on the
+    meta device), another checkpoint, such a mapping, a Hugging Face config.json or a Gemma index; left out, it is
+    `found`'s own config. Alternatively, `error` is an exception or a pasted error from torch, transformers or peft.
+    Values are read only to compare weights that should be tied.
 
     >>> wb.diagnose(wb.example("tiny-llama-added-tokens"), wb.example()).causes[["cause", "verdict", "tensors"]]
                   cause     verdict  tensors
@@ -138,5 +138,5 @@ def diagnose(
         return Diagnosis(solve(case_from(error)))
     if found is None:
         raise ArgumentError("Give a checkpoint, as in wb.diagnose(checkpoint, model), or an error with error=.")
-    checkpoint = open_store(found).checkpoint
+    checkpoint = as_found(found)
     return Diagnosis(solve(Case(checkpoint, as_expected(expected, checkpoint), executor=executor)))

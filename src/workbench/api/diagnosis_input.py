@@ -17,6 +17,17 @@ from workbench.formats.base import File
 from workbench.formats.opening import locate
 
 
+def as_found(given: Any) -> Checkpoint:
+    if (
+        isinstance(given, Mapping)
+        and not isinstance(given, Store)
+        and given
+        and all(map(expectation.is_shape, given.values()))
+    ):
+        return expectation.without_values(expectation.from_shapes(given).shapes, "shapes", "The checkpoint")
+    return open_store(given).checkpoint
+
+
 def as_expected(given: Any, found: Checkpoint) -> Expected:
     if given is None:
         return _own_config(found)

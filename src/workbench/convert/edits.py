@@ -196,8 +196,8 @@ def _cut(array: LazyArray, count: int, sizes: Sequence[int] | None, axis: int, g
         if not count or total % count:
             raise ArgumentError(f"{total:,} does not divide into {plural(count, 'equal part')}. Give sizes=.")
         sizes = [total // count] * count
-    if len(sizes) != count or sum(sizes) != total or min(sizes) < 0:
-        raise ArgumentError(f"sizes={list(sizes)} must be {plural(count, 'number')} that add up to {total:,}.")
+    if isinstance(sizes, int) or len(sizes) != count or sum(sizes) != total or min(sizes) < 0:
+        raise ArgumentError(f"sizes={sizes} must be {plural(count, 'number')} that add up to {total:,}.")
     ends = list(pairwise([0, *accumulate(sizes)]))
     if groups == 1:
         return [layout.crop_axis(array, axis, *side) for side in ends]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from workbench.convert.name_words import ADAPTER, SIDE_COPY, TASK_HEAD, WRAPPERS, kinship, plain_leaf
+from workbench.convert.name_words import ADAPTER, SIDE_COPY, TASK_HEAD, WRAPPERS, kinship, plain_leaf, plain_words
 from workbench.core.names import NameParts
 from workbench.core.tiles import Shape
 
@@ -234,7 +234,8 @@ class _Search:
             return all_fit or (not edit.after and len(pairs) == len(self.left) == len(self.missing))
         known = all(self.left[name] is not None for name in pairs)
         related = kinship(".".join(edit.old), ".".join(edit.new)) > 0
-        return self.bold and all_fit and known and (related or len(pairs) > 1) and self._is_whole(pairs)
+        bold = self.bold or plain_words(".".join(edit.old)) == plain_words(".".join(edit.new))
+        return bold and all_fit and known and (related or len(pairs) > 1) and self._is_whole(pairs)
 
     def _has_look_alike(self, pairs: Mapping[str, str]) -> bool:
         """Whether another module beside either of these is left over with the same shape, under whatever name."""

@@ -39,10 +39,14 @@ _ROLES = (
     {"encoder": "encoder enc", "decoder": "decoder dec"},
     {"text": "text txt language", "vision": "vision visual image img", "audio": "audio"},
     {"self": "self", "cross": "cross crossattention"},
-    {"pre": "pre input", "post": "post"},
+    {"mean": "mu mean", "spread": "logvar sigma std var"},
     {"generator": "generator", "discriminator": "discriminator"},
     {"actor": "actor policy", "critic": "critic"},
 )
+_WHEN = {"pre": "pre input", "post": "post"}
+_SUBLAYER = {"attention": "attn attention att input", "mlp": "mlp ffn ffw ff feedforward"}
+# Names whose words do not say what they are. GPT-NeoX's query_key_value has its rows in another order than these.
+_IDIOMS = {"c_attn": "qkv", "W_pack": "qkv", "in_proj": "qkv", "embed_out": "lm_head"}
 _ALIKE = (
     "head classifier fc output score logits",
     "embed embedding embeddings emb embd wte",
@@ -69,6 +73,13 @@ def words(text: str) -> frozenset[str]:
     return frozenset(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", text))
 
 
+@lru_cache(maxsize=4096)
+def plain_words(text: str) -> str:
+    for idiom, meaning in _IDIOMS.items():
+        text = re.sub(rf"\b{idiom}\b", meaning, text)
+    return text
+
+
 def _roles(text: str, family: dict[str, str]) -> set[str]:
     return {role for role, spellings in family.items() if not words(text).isdisjoint(spellings.split())}
 
@@ -76,9 +87,16 @@ def _roles(text: str, family: dict[str, str]) -> set[str]:
 @lru_cache(maxsize=4096)
 def kinship(a: str, b: str) -> int:
     """-1 where two module names rule each other out, 2 for one role, 1 for a word or meaning in common, else 0."""
+    a, b = plain_words(a), plain_words(b)
     roles = [(_roles(a, family), _roles(b, family)) for family in _ROLES]
     if any(ours and theirs and ours != theirs for ours, theirs in roles):
         return -1
+    places = [(*sorted(_roles(text, _WHEN)), *sorted(_roles(text, _SUBLAYER))) for text in (a, b)]
+    if _roles(a, _WHEN) and _roles(b, _WHEN):
+        if places[0] == places[1]:
+            return 2
+        if set(places) != {("post", "attention"), ("pre", "mlp")}:  # which may be one place
+            return -1
     if any(ours and theirs for ours, theirs in roles):
         return 2
     alike = any(all(not words(text).isdisjoint(group.split()) for text in (a, b)) for group in _ALIKE)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from workbench.convert import packed
 from workbench.convert.alignment import align
+from workbench.convert.experts import experts_like
 from workbench.core.arrays import LazyArray, MemoryArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.listing import Listing
@@ -31,6 +32,10 @@ def pair_up(a: Checkpoint, b: Checkpoint) -> Pair:
         source, sbs = "ba" if a.format == "sbs" else "ab"
         sides[source] = replace(sides[source], listing=line_up(sides[source], sides[sbs]))
         return Pair(sides["a"], sides["b"], [*notes, f"{source} was mapped on to the .sbs file's tensors."])
+    for letter, other in "ab", "ba":
+        if (listing := experts_like(sides[letter], sides[other])) is not None:
+            sides[letter] = replace(sides[letter], listing=listing)
+            notes.append(f"{letter}'s stacked experts were grouped and named as {other}'s are.")
     alignment = align(sides["b"], sides["a"])
     return Pair(sides["a"], replace(sides["b"], listing=alignment.listing), notes + alignment.notes)
 

@@ -12,7 +12,17 @@ from workbench.formats.base import File
 from workbench.formats.model_folder import WEIGHT_SUFFIXES
 from workbench.formats.opening import locate
 
-_STEP = re.compile(r"(?<![a-z])(?:global_?)?(?:steps?|iter(?:ation)?s?)[-_=.]?(\d+)", re.I)
+_THOUSANDS = re.compile(r"(\d{1,9}(?:\.\d{1,3})?)k(?![a-z])", re.I)
+_LABELS = [  # the most telling first
+    re.compile(pattern, re.I)
+    for pattern in (
+        r"(?<![a-z])(?:global_?)?(?:steps?|iter(?:ation)?s?)[-_=.]?(\d+)",
+        r"(?<![\d.])(\d+)[-_]?(?:steps|iters|iterations)(?![a-z])",
+        r"(?<![a-z])ep(?:och)?s?[-_=.]?(\d+)",
+    )
+]
+_CHECKPOINT = re.compile(r"checkpoint|ckpt|(global_?)?step|iter|epoch", re.I)
+_METRIC = re.compile(r"(?<![a-z])(?:loss|acc(?:uracy)?|ppl|score|f1|wer|bleu)[-_=]?\d+(?:\.\d+)?", re.I)
 
 
 def find_steps(sources: Any) -> dict[int, Any]:
@@ -37,7 +47,9 @@ def _places(source: str | os.PathLike[str]) -> dict[str, File | Folder]:
     found = locate(source)
     if len(found) == 1 and isinstance(run := found[0], Folder) and not any(mark in os.fspath(source) for mark in "*?"):
         names = [name for name in run.entries() if re.search(r"\d", name) and not name.startswith(".")]
-        found = [run.subfolder(name) for name in names if name.endswith("/")]
+        folders = [name for name in names if name.endswith("/")]
+        # Logs and evaluations often lie beside the checkpoints, with numbers of their own.
+        found = [run.subfolder(name) for name in [name for name in folders if _CHECKPOINT.match(name)] or folders]
         found = found or [File.inside(run, name) for name in names if name.endswith(WEIGHT_SUFFIXES)]
     return {place.source.name if isinstance(place, File) else place.name: place for place in found}
 
@@ -71,11 +83,12 @@ def step_numbers(paths: Sequence[str]) -> list[int | None]:
     parts = [re.split(r"[/\\]", path.rstrip("/\\")) for path in paths]
     shared = min(map(len, parts), default=1) - 1
     shared = next((depth for depth in range(shared) if len({each[depth] for each in parts}) > 1), shared)
-    tails = ["/".join(each[shared:]) for each in parts]
-    named = [_STEP.search(tail) for tail in tails]
-    if len({match[1] for match in named if match}) > (len(paths) > 1):
-        return [int(match[1]) if match else None for match in named]
-    numbers = [[int(digits) for digits in re.findall(r"\d+", tail)] for tail in tails]
+    tails = [_THOUSANDS.sub(lambda m: str(round(1000 * float(m[1]))), "/".join(each[shared:])) for each in parts]
+    for label in _LABELS:
+        named = [label.search(tail) for tail in tails]
+        if len({match[1] for match in named if match}) > (len(paths) > 1):
+            return [int(match[1]) if match else None for match in named]
+    numbers = [[int(digits) for digits in re.findall(r"\d+", _METRIC.sub("", tail))] for tail in tails]
     columns = enumerate(zip(*filter(None, numbers), strict=False))
     varying = next((position for position, column in columns if len(set(column)) > 1), -1)
     return [found[varying] if found else None for found in numbers]

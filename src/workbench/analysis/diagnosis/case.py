@@ -85,8 +85,11 @@ class Case:
     ) -> None:
         self.found, self.expected, self.executor = found, expected, executor
         self.stored: dict[str, Shape | None] = {**shapes_of(found.listing), **dict.fromkeys([*found.absent, *unsized])}
-        self.have, self.want = dict(self.stored), expected.shapes
-        self.partial = expected.partial
+        self.want, self.partial = expected.shapes, expected.partial
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.have = dict(self.stored)
         self.closed: set[str] = set()  # names that need no further explanation
         self.turned: set[str] = set()  # matrices known to be transposed, even if square
         self.doubts: dict[str, list[str]] = {}  # what a leftover name might be
@@ -252,9 +255,9 @@ class Case:
         entry = None if self.expected.is_own else _setting(self.found.config, keys)
         return entry[1] if entry else None
 
-    def key_for(self, value: int, keys: Sequence[str]) -> str:
+    def key_for(self, value: int, keys: Sequence[str], usual: str = "") -> str:
         """Which of these settings has this value in the model's config; else the usual one."""
-        return next((key for key in keys if self.setting(key) == (key, value)), keys[0])
+        return next((key for key in keys if self.setting(key) == (key, value)), usual or keys[0])
 
     @property
     def loader_verdict(self) -> Verdict:

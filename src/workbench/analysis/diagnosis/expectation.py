@@ -7,7 +7,8 @@ from numbers import Integral
 from typing import Any
 
 from workbench.convert.alignment import shapes_of
-from workbench.core import limits
+from workbench.core import dtypes, limits
+from workbench.core.arrays import UnreadableArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
@@ -25,6 +26,7 @@ class Expected:
     pretrained: bool = False  # the loader is from_pretrained, and not load_state_dict
     is_own: bool = False  # it comes from the checkpoint's own config
     partial: bool = False  # only the tensors that do not fit are known, as in an error
+    cut_short: bool = False  # and the error was pasted without the end of a list
 
     def as_checkpoint(self) -> Checkpoint:
         """The config and metadata alone, for functions that read them from a checkpoint."""
@@ -58,6 +60,13 @@ def from_shapes(shapes: Mapping[str, Any], name: str = "the given shapes") -> Ex
             )
         plain[key] = tuple(map(int, shape))
     return Expected(name, plain)
+
+
+def without_values(shapes: Mapping[str, Shape | None], source: str, name: str) -> Checkpoint:
+    """A checkpoint of which only the names and shapes are known."""
+    unknown = dtypes.opaque("unknown", "only its name and shape were given")
+    arrays = {key: UnreadableArray(shape or (), unknown, unknown.why_unreadable) for key, shape in shapes.items()}
+    return Checkpoint(Listing.of(arrays), source, name=name)
 
 
 _LORA_HALF = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_(?:embedding_)?([AB])(?:\.|$)")

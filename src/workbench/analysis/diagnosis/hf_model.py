@@ -23,9 +23,10 @@ _INSTEAD = "Build the model yourself and pass it as `expected`, or pass a mappin
 def _tamed(config: Mapping[str, Any], where: str) -> dict[str, Any]:
     tame = {}
     for key, value in config.items():
-        if type(value) is int and key.endswith(("layers", "n_layer", "experts", "depth", "labels")):
-            limits.enforce(value, limits.CONFIG_REPEATS * (1000 if key.endswith("labels") else 1), key, where)
-        if not any(word in key for word in _LEFT_OUT):
+        name = str(key)  # a live config's id2label has whole numbers for keys
+        if type(value) is int and name.endswith(("layers", "n_layer", "experts", "depth", "labels")):
+            limits.enforce(value, limits.CONFIG_REPEATS * (1000 if name.endswith("labels") else 1), name, where)
+        if not any(word in name for word in _LEFT_OUT):
             tame[key] = _tamed(value, where) if isinstance(value, Mapping) else deepcopy(value)
     return tame
 
@@ -100,11 +101,12 @@ class Loader:
 
     def __init__(self, model: Any, wanted: Mapping[str, object]) -> None:
         self.model, self._wanted, self._prefix = model, wanted, f"{model.base_model_prefix}."
-        try:
-            from transformers.conversion_mapping import get_model_conversion_mapping
-        except ImportError:  # transformers 4 renames gamma and beta, and converts nothing
-            self._renamings, self.converters = None, {}
-            return
+        self._renamings: list[Any] | None = None
+        self.converters: dict[str, Any] = {}
+        if require("transformers", "Following from_pretrained").__version__.startswith("4."):
+            return  # it renames gamma and beta, and converts nothing
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
         transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if not hasattr(each, "operations")]
         converters = [each for each in transforms if hasattr(each, "operations")]

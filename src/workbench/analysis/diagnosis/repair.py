@@ -8,7 +8,7 @@ from workbench.analysis.diagnosis import patterns
 from workbench.analysis.diagnosis.case import Case, Cause, Edit
 from workbench.core.errors import ArgumentError
 
-CHOICES = ("pad", "crop", "interpolate", "drop_head")
+CHOICES = ("pad", "crop", "interpolate", "drop_head", "transpose_square")
 LAYOUTS = ("concatenated", "interleaved")
 Layout = str | Mapping[str, str] | None
 _LINE = 100

@@ -10,10 +10,29 @@ _DOWN = re.compile(r"(?<![^./])(lora_(embedding_)?A|lora_down|lora[._]down|lora_
 _UP = re.compile(r"(?<![^./])(lora_(embedding_)?B|lora_up|lora[._]up|lora_b)(?![^./])")
 
 
+_ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.(?!weight$|bias$)[^.]+")
+
+
+def adapter_name(case: Case) -> None:
+    """Known by name alone, since the rank may differ too."""
+    extra, claims = set(case.extra(ADAPTER)), dict[str, list[str]]()
+    for name in case.missing(ADAPTER) if extra else ():
+        claims.setdefault(_ADAPTER_NAME.sub(r"\1", name), []).append(name)
+    if moves := {saved: names[0] for saved, names in claims.items() if saved in extra and len(names) == 1}:
+        evidence = "PEFT leaves the adapter's name, such as 'default', out of the names that it saves."
+        advice = "Load it with load_adapter or set_peft_model_state_dict, or put that segment in."
+        case.rename(case.report("missing segment", "convert", (), evidence, advice), moves)
+
+
 def _holds_only_adapter(case: Case) -> bool:
     kinds = case.by_kind(case.have)
     in_blocks = [kind for kind in kinds if "*" in kind] or list(kinds)
-    return not case.partial and bool(kinds) and all(map(ADAPTER.search, in_blocks))
+    # An error shows that the base is absent only by listing it as missing.
+    return (
+        (not case.partial or any("base_layer" in name for name in case.missing()))
+        and bool(kinds)
+        and all(map(ADAPTER.search, in_blocks))
+    )
 
 
 def unmerged_adapter(case: Case) -> None:
@@ -74,3 +93,19 @@ def rank(case: Case) -> None:
             f"The checkpoint's pairs have rank {ours:,}; the adapter was built with r = {theirs:,}.",
             f"Set r to {ours} in adapter_config.json, and check lora_alpha too, since the scale is alpha / r.",
         )
+
+
+def other_base(case: Case) -> None:
+    """With the rank settled, what differs in an adapter alone is the size of the layers that it adapts."""
+    changes = case.changes()
+    if not changes or not all(_DOWN.search(change.kind) or _UP.search(change.kind) for change in changes):
+        return
+    sizes = "; ".join(f"{ours:,} against {theirs:,}" for ours, theirs in sorted({c.sizes for c in changes})[:3])
+    case.report(
+        "another base model",
+        "fix_config",
+        case.settle(changes),
+        f"The adapter was trained on layers of other sizes than the model's: {sizes}.",
+        "Load the base model that base_model_name_or_path names in adapter_config.json.",
+        "It may be one rank's slice of an adapter for this model. That same setting settles it.",
+    )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import permutations
 
 from workbench.analysis.diagnosis.case import Case
-from workbench.analysis.diagnosis.roles import BLOCK, TABLE, module_of
+from workbench.analysis.diagnosis.roles import ATTENTION, BLOCK, TABLE, module_of
 from workbench.core.text import plural, shape_text
 from workbench.core.tiles import Shape
 
@@ -13,9 +13,19 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
+def _hides_a_transpose(case: Case, name: str, ours: Shape, theirs: Shape) -> bool:
+    """A 1 × 1 convolution with as many inputs as outputs can be reshaped to fit, and then has them swapped."""
+    sizes = _squeezed(ours)
+    if len(theirs) < 3 or len(sizes) != 2 or sizes[0] != sizes[1]:
+        return False
+    return len(ours) == len(theirs) or changed_convention(case, name, name)
+
+
 def size_one_axes(case: Case) -> None:
     groups: dict[Shape, list[str]] = {}
     for name, (ours, theirs) in case.mismatched().items():
+        if _hides_a_transpose(case, name, ours, theirs):
+            continue
         if 1 in ours or 1 in theirs:
             if _squeezed(ours) == _squeezed(theirs):
                 groups.setdefault(theirs, []).append(name)
@@ -57,10 +67,15 @@ def _layers_only(case: Case, oblong: Mapping[str, bool]) -> dict[str, bool]:
     }
 
 
-def stores_transposed(case: Case) -> bool:
-    """Whether every oblong matrix in the blocks is transposed."""
+def stores_transposed(case: Case) -> bool | None:
+    """Whether the matrices in the blocks are transposed. None where that is not sure of attention."""
     votes = _layers_only(case, _witnesses(case)[0])
-    return _unanimous(case, {name: votes[name] for name in case.like(votes, BLOCK)} or votes)
+    inside = {name: votes[name] for name in case.like(votes, BLOCK)} or votes
+    attention = [inside[name] for name in case.like(inside, ATTENTION)]
+    if not any(attention or inside.values()):
+        return False
+    vouched = attention or (len(inside) < len(votes) and all(votes.values()))
+    return True if vouched and all(inside.values()) else None
 
 
 def _unanimous(case: Case, votes: Mapping[str, bool]) -> bool:
@@ -94,41 +109,45 @@ def transposed_matrices(case: Case) -> None:
         case.edit(case.report("transposed", "convert", names, evidence, advice), "transpose", names)
         case.set_shapes({name: case.want[name] or () for name in names})
     if doubtful:
-        case.report(
+        cause = case.report(
             "perhaps transposed",
             "unknown",
             doubtful,
-            "Other matrices are transposed, but not all, so the shapes do not say whether these square ones are.",
-            "If the same kind of layer saved them, transpose them too, with store.transpose.",
+            "Other matrices are transposed, but nothing shows whether these square ones are. They load either way.",
+            'If the same kind of layer saved them, transpose them too, with allow=["transpose_square"].',
             "They may be right as they are. The model's loss on a sample, with each choice, settles it.",
         )
+        case.edit(cause, "transpose", doubtful, needs="transpose_square")
 
 
 def _judge_squares(case: Case, votes: Mapping[str, bool], square: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The square matrices that are transposed, and those that may be."""
-    in_blocks = set(case.like(votes, BLOCK))
-    regions = {
-        True: {name: votes[name] for name in in_blocks},
-        False: {n: v for n, v in votes.items() if n not in in_blocks},
-    }
+    """The square matrices that are transposed, and those that may be.
+
+    Attention and the MLP may be built of different layers, so neither vouches for the other.
+    """
+    in_blocks, in_attention = set(case.like(votes, BLOCK)), set(case.like(votes, ATTENTION))
+    regions = {region: {n: v for n, v in votes.items() if (n in in_blocks) == region} for region in (True, False)}
+    everywhere = all(regions.values()) and all(votes.values())
     agreed = {region: _unanimous(case, members) for region, members in regions.items()}
-    agreed[False] |= agreed[True] and bool(regions[False]) and all(regions[False].values())
     mostly = {
         region: 2 * sum((members or votes).values()) > len(members or votes) for region, members in regions.items()
     }
+    witnessed = {(name in in_blocks, name in in_attention) for name in votes}
     siblings: dict[str, list[bool]] = {}
     for name, vote in votes.items():
         siblings.setdefault(module_of(module_of(name)), []).append(vote)
     silent, doubtful = [], []
-    for name in square:
-        region = bool(BLOCK.search(case.kind(name)))
-        beside = siblings.get(module_of(module_of(name)), []) if region else []
-        if beside and not any(beside):
-            continue
-        if agreed[region] or (beside and all(beside)) or changed_convention(case, name, name):
-            silent.append(name)
-        elif mostly[region]:
-            doubtful.append(name)
+    for kind, names in case.by_kind(square).items():
+        region = bool(BLOCK.search(kind))
+        certain = everywhere or (agreed[region] and (region, bool(ATTENTION.search(kind))) in witnessed)
+        for name in names:
+            beside = siblings.get(module_of(module_of(name)), []) if region else []
+            if beside and not any(beside):
+                continue
+            if certain or changed_convention(case, name, name):
+                silent.append(name)
+            elif mostly[region] or (beside and all(beside)):
+                doubtful.append(name)
     return silent, doubtful
 
 
@@ -160,10 +179,16 @@ def transposed_kernels(case: Case) -> None:
     for name, (ours, theirs) in case.mismatched().items():
         if 2 < len(ours) < 7 and sorted(ours) == sorted(theirs):
             by_rank.setdefault(len(ours), {})[name] = ours, theirs
+    for name, (ours, theirs) in case.paired().items() if case.edits else ():
+        if 2 < len(ours) < 7 and len({*ours, *theirs}) == 1 and ours == theirs and changed_convention(case, name, name):
+            by_rank.setdefault(len(ours), {})[name] = ours, theirs
     for rank, pairs in by_rank.items():
         known, distinct = _conventions(rank), set(pairs.values())
         fitting = [order for order in permutations(range(rank)) if all(_ordered(a, order) == b for a, b in distinct)]
         orders = [order for order in fitting if order in known] or fitting
+        if all(changed_convention(case, name, name) for name in pairs):  # then the names say which way it goes
+            flax = next(iter(known)) if next(iter(pairs)).endswith("weight") else (*range(2, rank), 1, 0)
+            orders = [flax] if flax in fitting else orders
         ours, theirs = (shape_text(shape) for shape in next(iter(pairs.values())))
         if len(orders) != 1:
             evidence = f"{ours} and {theirs} have the same sizes, but the shapes do not single out one order of axes."
@@ -173,7 +198,7 @@ def transposed_kernels(case: Case) -> None:
         fitting_already = {n: a for n, (a, b) in case.paired().items() if a == b and len(a) == rank and 1 not in a[:2]}
         layers = [name for name in fitting_already if not TABLE.search(case.kind(name))]
         silent = [name for name in layers if _ordered(fitting_already[name], order) == fitting_already[name]]
-        names = [*pairs, *(silent if len(silent) == len(layers) else ())]
+        names = list(dict.fromkeys([*pairs, *(silent if len(silent) == len(layers) else ())]))
         evidence = f"{ours} is {theirs} with its axes in the order {order}. {known.get(order, '')}".strip()
         case.edit(case.report("transposed", "convert", names, evidence, "Transpose them."), "transpose", names, order)
         case.set_shapes({name: shapes[1] for name, shapes in pairs.items()})

@@ -159,6 +159,20 @@ def fused_in_model(case: Case) -> None:
                 continue
             fitting = [axis for axis, shape in made.items() if shape[-2:] in (wanted[-2:], _swapped(wanted)[-2:])]
             axis, fits = next(iter(fitting or made)), bool(fitting)
+            if (
+                all_turned is None
+                and len(fitting) > 1
+                and not axes.changed_convention(case, group.parts[0], group.fused)
+            ):
+                fits = False  # square parts join along either axis, and only one gives the right values
+                case.report(
+                    "perhaps transposed",
+                    "unknown",
+                    group.parts,
+                    "Other matrices are transposed, and nothing shows whether these square ones are.",
+                    "Repair the rest. If these are transposed too, turn them and their output projection with "
+                    "store.transpose. Then diagnose the result, to join them.",
+                )
             sizes = [(case.have[name] or ())[axis] for name in group.parts]
         fusion = _fusion(case, group, case.expected.config, sizes)
         batches.setdefault((_cause(case, group, fusion, "model", sizes), axis, fits, fusion), {})[group.fused] = (

@@ -1,6 +1,7 @@
 """What no earlier rule explained."""
 
 import re
+from collections import Counter
 from math import prod
 
 from workbench.analysis.diagnosis.case import Case
@@ -13,6 +14,43 @@ _BIAS = re.compile(r"[./]bias$")
 
 def _shares_tensors(case: Case) -> bool:
     return case.partial or any(name in case.want for name in case.have)
+
+
+def another_architecture(case: Case) -> None:
+    """Where most of both sides is left over, what the earlier rules paired is chance."""
+    extra, missing = case.extra(), case.missing()
+    if len(extra) < 8 or len(missing) < 8 or case.expected.cut_short:
+        return
+    if case.partial and min(len(case.by_kind(extra)), len(case.by_kind(missing))) < 12:
+        return  # an error does not show how much fits
+    types = [side.config.get("model_type") for side in (case.found, case.expected)]
+    two_types = all(types) and types[0] != types[1]
+    share = min(len(extra) / len(case.have), len(missing) / len(case.want))
+    if share < (1 / 3 if two_types else 3 / 4):
+        return
+    if Counter(case.have[name] for name in extra) == Counter(case.want[name] for name in missing):
+        return  # the same tensors under other names
+    evidence = (
+        f"{len(extra):,} of the checkpoint's {len(case.have):,} tensors and {len(missing):,} of the model's "
+        f"{len(case.want):,} have no partner, even after renaming."
+    )
+    evidence += f" The checkpoint's model_type is {types[0]!r}, and the model's {types[1]!r}." * two_types
+    case.start_over()
+    case.close(
+        "another architecture",
+        "unknown",
+        [*case.extra(), *case.missing(), *case.mismatched()],
+        evidence,
+        "Check that this is the right file for this model class. To load a part of it, diagnose that part alone.",
+        "It may be this architecture as other code writes it. The code that saved the checkpoint settles it.",
+    )
+
+
+def cut_short(case: Case) -> None:
+    names = [*case.extra(), *case.missing()]
+    if case.expected.cut_short and names and (case.edits or (case.extra() and case.missing())):
+        evidence = "A list in the error is cut short, so the partners of these may be in the part that is left out."
+        case.close("error cut short", "unknown", names, evidence, "Paste all of the error.")
 
 
 def perhaps_renamed(case: Case) -> None:

@@ -38,7 +38,22 @@ def renumbered(case: Case) -> None:
             name: f"{start}{new}{name[len(f'{start}{old}') :]}" for old, new in numbers.items() for name in ours[old]
         }
         wanted = {name: case.want[name] for names in theirs[start].values() for name in names}
-        if {new: case.have[old] for old, new in moves.items()} == wanted:
+        if {new: case.have[old] for old, new in moves.items()} != wanted:
+            continue
+        if (
+            BLOCK.search(start + "*")
+            and min(ours) > 1
+            and max(ours) - min(ours) == len(ours) - 1 > 0 == min(theirs[start])
+        ):
+            case.close(
+                "later layers only",
+                "unknown",
+                [*moves, *(name for name in wanted if name not in case.have)],
+                f"The checkpoint's layers in {start + '*'!r} start at {min(ours)}, as in one stage of a deeper model.",
+                "Open all the files together, and check the number of layers.",
+                "If the model is meant to be just these layers, renumber them with store.rename.",
+            )
+        else:
             evidence = (
                 f"In {start + '*'!r} the checkpoint has {some(numbers)} and the model {some(numbers.values())}, "
                 "with the same tensors in the same order. Modules without weights take up numbers too."
@@ -78,12 +93,22 @@ def other_length(case: Case) -> None:
             case.close(f"missing {noun}s", "data_missing", names, evidence, advice)
 
 
+def _layer_keys(start: str) -> tuple[str, ...]:
+    """The settings that may count this list, where a model has several."""
+    if "decoder" in start:
+        return "decoder_layers", "num_decoder_layers", *LAYERS_KEYS
+    if tower := re.search("vis(?:ion|ual)|audio", start):
+        return (f"the {tower[0]} model's number of layers",)
+    return LAYERS_KEYS
+
+
 def _report_length(case: Case, start: str, noun: str, names: list[str], ours: int, theirs: int) -> None:
-    keys = EXPERTS_KEYS if noun == "expert" else LAYERS_KEYS
+    keys = EXPERTS_KEYS if noun == "expert" else _layer_keys(start)
     evidence = (
         f"The checkpoint has {plural(ours, noun)} in {case.kind(start + '0')!r}; the model was built with {theirs:,}."
     )
-    advice, also = f"Set {case.key_for(theirs, keys)} to {ours}.", ""
+    usual = LAYERS_KEYS[0] if LAYERS_KEYS[0] in keys else keys[0]
+    advice, also = f"Set {case.key_for(theirs, keys, usual)} to {ours}.", ""
     verdict: Verdict = "fix_config"
     if ours < theirs and (saved := case.saved_setting(*keys)) != ours:
         # The last shard holds the last layers together with the final norm.

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from workbench.analysis.diagnosis.case import NEVER, Case, Cause, Edit
 from workbench.analysis.diagnosis.hf_model import Loader, Route
 from workbench.analysis.diagnosis.rules import regrouping
+from workbench.core.errors import WorkbenchError, warn
 from workbench.core.names import natural_sorted
 
 _LEGACY = (".gamma", ".beta")
@@ -13,6 +14,19 @@ _LEGACY = (".gamma", ".beta")
 def converted_on_loading(case: Case) -> None:
     if case.expected.model is None or not case.missing() or not (extra := case.extra()):
         return
+    try:
+        _follow_loader(case, extra)
+    except (ImportError, AttributeError, TypeError) as error:  # the tables are internal to transformers
+        problem = f"This version of transformers does not say what from_pretrained converts ({error})."
+        if case.expected.pretrained:
+            raise WorkbenchError(
+                f"{problem} Install another version, or build the model and pass it as `expected`, which holds the "
+                "checkpoint to what load_state_dict needs."
+            ) from error
+        warn(f"{problem} Names were paired without that.")
+
+
+def _follow_loader(case: Case, extra: list[str]) -> None:
     loader = Loader(case.expected.model, case.want)
     routes = {name: loader.route(name) for name in extra}
     routes = {name: route for name, route in routes.items() if route.target in case.want}

@@ -22,7 +22,7 @@ def learned_renamings(case: Case) -> None:
                 "wrapped by an adapter",
                 "convert",
                 (),
-                f"PEFT moves each adapted module's weights under {renaming.old!r}, and this model is not wrapped.",
+                f"PEFT moves each adapted module's weights under {renaming.old!r}, and the model has these unwrapped.",
                 "Wrap the model with the same adapter config, or merge the adapter. Renaming alone loses the training.",
             )
             case.rename(cause, renaming.moves, NEVER)

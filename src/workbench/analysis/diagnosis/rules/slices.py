@@ -1,5 +1,6 @@
 """One rank's share of a model that was spread over several."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
@@ -14,6 +15,12 @@ from workbench.core.tiles import Shape
 _GATHER = "Save a gathered (full) state dict, or consolidate the files of all the ranks."
 _SPREAD_MODEL = "Load the weights before the model is sharded, or with the loader of the library that shards it."
 _MOST_RANKS = 4096
+# Where one setting changes the rows alone.
+_SET_BY_ROWS = re.compile(
+    "|".join(
+        [*(role.pattern for role in (roles.KEY, roles.VALUE, roles.TOKENS, roles.LM_HEAD)), "lora_|(gate|up)_proj"]
+    )
+)
 
 
 def _flat_sums(case: Case, name: str, shape: Shape) -> Iterator[list[int]]:
@@ -113,6 +120,8 @@ def _close_slice(case: Case, name: str, names: list[str], in_model: bool, eviden
 def row_slice(case: Case) -> None:
     """FSDP2 cuts every parameter along its first axis, vectors included."""
     if not (changes := case.changes()) or any(change.axis for change in changes):
+        return
+    if all(_SET_BY_ROWS.search(change.kind) for change in changes):
         return
     first = max(changes, key=lambda change: change.theirs)
     in_model = first.ours > first.theirs

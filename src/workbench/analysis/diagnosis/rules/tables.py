@@ -45,7 +45,16 @@ def vocabulary(case: Case) -> None:
             groups.setdefault(change.sizes, []).append(change)
     for (ours, theirs), changes in groups.items():
         if any(roles.TOKENS.search(c.kind) or (case.partial and "lm_head" in c.kind) for c in changes):
+            changes += [  # an output layer under any name
+                c
+                for c in case.changes()
+                if c.sizes == (ours, theirs) and c not in changes and c.axis == _row_axis(c) and _is_output(c.kind)
+            ]
             _offer_resize(case, _vocabulary_cause(case, case.settle(changes), ours, theirs), changes)
+
+
+def _is_output(kind: str) -> bool:
+    return bool(roles.HEAD.search(kind)) and "lm_head" not in kind and not roles.BLOCK.search(kind)
 
 
 def _is_padding(size: int, padded: int) -> bool:
@@ -186,16 +195,20 @@ def class_count(case: Case) -> None:
         groups.setdefault(change.sizes, []).append(change)
     for (ours, theirs), group in groups.items():
         modules = {roles.module_of(name) for change in group for name in change.names}
-        is_last = modules == {last} and "lm_head" not in last and not case.partial and len(case.want) > len(group)
-        named = all(
-            roles.HEAD.search(c.kind) and "lm_head" not in c.kind and not roles.BLOCK.search(c.kind) for c in group
-        )
+        is_last = modules == {last} and "lm_head" not in last and not case.extra()
+        if case.partial:  # every layer that took these outputs would be in the error too
+            is_last &= len(changes) == len(group) == 2 and not (case.missing() or roles.BLOCK.search(group[0].kind))
+        else:
+            is_last &= len(case.want) > len(group)
+        named = all(_is_output(change.kind) for change in group)
         if not (named or is_last) or any(change.axis != _row_axis(change) for change in group):
             continue
         tensors = [name for name in case.have if roles.module_of(name) in modules and name in case.want]
         resized = {name for change in group for name in change.names}
         if not case.partial and (set(tensors) - resized or all(len(change.shape) < 2 for change in group)):
             continue  # a weight without its bias, or the reverse
+        if not named and all(len(change.shape) < 2 for change in group):
+            continue  # a norm
         evidence = f"The checkpoint's head has {plural(ours, 'output')}, one a class; the model's has {theirs:,}."
         advice = (
             f'Drop the head with allow=["drop_head"], load with strict=False and train a new one. To keep it, build '

@@ -41,6 +41,13 @@ def stored_once(case: Case) -> None:
             copies |= {name: stored for name in group if name in missing}
     if copies:
         _tie(case, copies, True, "The model ties them.")
+    shared = next((name for name in case.have if name.split(".")[-2:] == ["shared", "weight"]), None)
+    if shared and expected.ties is None:  # T5, BART and their kin
+        stacks = [
+            f"{shared.removesuffix('shared.weight')}{stack}.embed_tokens.weight" for stack in ("encoder", "decoder")
+        ]
+        if copies := {name: shared for name in stacks if name in missing and case.want[name] == case.want.get(shared)}:
+            _tie(case, copies, True, "The encoder and the decoder share one table.")
     for head in case.missing(LM_HEAD):
         table = _table_for(case, head)
         ours, theirs = None if expected.is_own else case.found.config.get(_SETTING), expected.config.get(_SETTING)

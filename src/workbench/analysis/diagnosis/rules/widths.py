@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from workbench.analysis.diagnosis import roles
 from workbench.analysis.diagnosis.case import Case, Change
-from workbench.core.text import plural
 
 Sizes = tuple[int, int]
 _KEY_OR_VALUE = re.compile(f"{roles.KEY.pattern}|{roles.VALUE.pattern}", re.I)
@@ -68,7 +67,11 @@ def hidden_width(case: Case) -> None:
         group = [
             c for c in tables if c.sizes == sizes or not (roles.TOKENS.search(c.kind) or roles.LM_HEAD.search(c.kind))
         ]
-        group = [c for c in group if c.sizes == sizes or roles.BLOCK.search(c.kind) or "*" in c.kind]
+        group = [
+            c
+            for c in group
+            if c.sizes == sizes or "*" in c.kind or roles.FUSED_QKV.search(c.kind) or roles.BLOCK.search(c.kind)
+        ]
         if not group or not _goes_in_and_out(case, group) or not _in_every_layer(case, group):
             continue
         evidence = f"The checkpoint is {ours:,} wide; the model was built {theirs:,} wide."
@@ -154,6 +157,7 @@ def _report_key_value_heads(case: Case, names: list[str], ours: int, theirs: int
                 f" If a head has {guess} rows, that is {ours // guess} key/value heads against {theirs // guess}."
             )
         advice = f"Set {key} to {ours:,} divided by the head size. {advice}"
+        also = "Another number of query heads changes the head size, and so k and v too. The saved config settles it."
     case.report("key/value heads", "fix_config", names, evidence, advice, also)
 
 
@@ -211,22 +215,6 @@ def other_width(case: Case) -> None:
             evidence = f"Some layers give {ours:,} features and others take as many, where the model has {theirs:,}."
             case.report(
                 "hidden width", "fix_config", case.settle(group), evidence, f"Build the model with {ours} there."
-            )
-
-
-def input_shape(case: Case) -> None:
-    """The first convolution alone sees the image."""
-    for change in case.changes(re.compile(r"patch|stem|^(\w+\.)?(conv1|conv_in)\.")):
-        if len(change.shape) == 4 and change.axis == 1 and len(change.names) == 1 and "*" not in change.kind:
-            evidence = (
-                f"The checkpoint's first layer reads {plural(change.ours, 'channel')}; the model's {change.theirs}."
-            )
-            advice = f"Build the model for {plural(change.ours, 'input channel')}, or replace that layer and train it."
-            case.report("input channels", "fix_config", case.settle([change]), evidence, advice)
-        elif len(change.shape) == 4 and change.axis > 1 and "patch" in change.kind:
-            evidence = f"The checkpoint's patches are {change.ours} pixels wide; the model's {change.theirs}."
-            case.report(
-                "patch size", "fix_config", case.settle([change]), evidence, f"Set patch_size to {change.ours}."
             )
 
 
