@@ -51,7 +51,7 @@ def history(sources: Any, select: Selector = None, *, executor: ExecutorLike = N
             raise ArgumentError(f"Step {step} ({store.checkpoint.name}) {why}.")
         table = chosen.stats(executor=executor)
         table.insert(0, "step", step)
-        moved = before and compare(before.checkpoint.listing, chosen.checkpoint.listing, Tolerance(), executor)
+        moved = compare(before.checkpoint.listing, chosen.checkpoint.listing, Tolerance(), executor) if before else None
         table.insert(len(table.columns) - 2, "rel_l2", np.nan if moved is None else moved["rel_l2"])
         tables.append(table)
         before = chosen

@@ -79,7 +79,7 @@ def _new_names(listing: Listing, rule: Rule, replacement: Any) -> list[str]:
             for row, captured in wildcards.captures(listing, old).items():
                 names[row] = wildcards.fill(new, captured) if captured else new
     elif callable(rule):
-        names = [old if (new := rule(old)) is None else new for old in names]
+        names = [old if (given := rule(old)) is None else given for old in names]
     else:
         raise ArgumentError(f"rename takes a mapping, a function or a regex, not {rule!r:.60}.")
     if wrong := [name for name in names if not isinstance(name, str)]:
@@ -142,7 +142,8 @@ class _Computed(LazyArray):
                 f"The function given to replace turned {self.dtype} {shape_text(self.shape)} into {result.dtype} "
                 f"{shape_text(result.shape)}. To change the shape or the kind of number, pass an array."
             )
-        return result[(*box, ...)].astype(self.dtype.carrier, copy=False)
+        index: tuple[Any, ...] = (*box, ...)
+        return result[index].astype(self.dtype.carrier, copy=False)
 
 
 def tie(checkpoint: Checkpoint, copies: Mapping[str, str]) -> Checkpoint:

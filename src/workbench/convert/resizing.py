@@ -56,7 +56,7 @@ class _Mean(_AlongAxis):
         base, axis = self.parts[0], self.axis
         total = np.zeros((*self.shape[:axis], 1, *self.shape[axis + 1 :]))
         for box in tiles.boxes(base.shape, base.tile(_BLOCK_VALUES)):
-            total[(*box[:axis], slice(None), *box[axis + 1 :])] += base.values(box).sum(axis, np.float64, None, True)
+            total[(*box[:axis], slice(None), *box[axis + 1 :])] += base.values(box).sum(axis, np.float64, keepdims=True)
         return _as_carrier(total / base.shape[axis], self.dtype)
 
     def read(self, box: Box) -> Array:

@@ -18,7 +18,7 @@ def captures(listing: Listing, pattern: str) -> dict[int, Captures]:
     """The rows that a name or pattern matches, with what each `*` stood for. Matching none is an error."""
     if not isinstance(pattern, str):
         raise ArgumentError(f"Expected a name, perhaps with * in it, not {pattern!r:.60}.")
-    found = {}
+    found: dict[int, tuple[str, ...]] = {}
     if "*" in pattern and pattern not in listing:
         match, needle = as_regex(pattern).fullmatch, max(pattern.split("*"), key=len)
         matches = ((row, match(name)) for row, name in enumerate(listing.names.tolist()) if needle in name)

@@ -57,9 +57,12 @@ def _kinds(case: Case, cause: Cause) -> pd.DataFrame:
     frame = pd.DataFrame(
         rows, columns=["in the checkpoint", "found", "expected", "in the model", "tensors"], dtype=object
     )
-    if set(frame["in the model"]) == {"the same"}:
+    methods = {edit.method for owner, edit in case.edits if owner is cause}
+    # Where this cause changes no name, the model's names belong to another cause.
+    keeps_names = methods.isdisjoint({"rename", "split", "concat", "tie", "convert"})
+    if set(frame["in the model"]) == {"the same"} or (keeps_names and all(row[0] and row[3] for row in rows)):
         frame = frame.drop(columns="in the model").rename(columns={"in the checkpoint": "name"})
-    if {edit.method for owner, edit in case.edits if owner is cause} == {"rename"}:
+    if methods == {"rename"}:
         frame = frame.drop(columns=["found", "expected"])  # any difference there belongs to another cause
     return frame.loc[:, (frame.notna() & frame.ne("")).any()].astype({"tensors": int})
 
@@ -87,7 +90,8 @@ def _shape_table(case: Case, cause: Cause) -> Html:
     shown = frame.assign(**rows)  # each cell needs the other side's shape too, so it is given its row
 
     def name(text: str) -> Html:
-        return tag("span", html.safe(text, _LONGEST_NAME), cls="wb-quiet" if text == "the same" else "wb-mono")
+        breakable = Html(html.safe(text, _LONGEST_NAME).replace(".", ".<wbr>"))  # between segments, not inside one
+        return tag("span", breakable, cls="wb-quiet" if text == "the same" else "wb-mono", style="overflow-wrap:normal")
 
     formats = dict.fromkeys(("name", "in the checkpoint", "in the model"), name)
     shapes = {

@@ -74,6 +74,10 @@ def _subtitle(names: Sequence[str]) -> str:
     return f"from {printable(names[0], 80)} to {printable(names[1], 80)}"
 
 
+def _unbroken(text: str) -> html.Html:
+    return html.tag("span", text, cls="wb-name")
+
+
 def page(table: pd.DataFrame, names: Sequence[str], notes: Sequence[str]) -> html.Html:
     shown, rest = _differences(table, _MOST_SHOWN)
     counts = html.facts({status: f"{count:,}" for status, count in _counts(table).items()})
@@ -82,7 +86,7 @@ def page(table: pd.DataFrame, names: Sequence[str], notes: Sequence[str]) -> htm
         _subtitle(names),
         counts if len(shown) else html.banner("ok", _verdict(table)),
         *(html.banner("note", note) for note in notes[:8]),
-        html.table(shown, formats=_FORMATS) if len(shown) else None,
+        html.table(shown, formats={**_FORMATS, "shape": _unbroken}) if len(shown) else None,
         html.tag("div", rest, " .table has them all.", cls="wb-quiet") if rest else None,
     )
 

@@ -33,7 +33,7 @@ def _by_step(table: pd.DataFrame) -> pd.DataFrame:
             "infs": int(rows["infs"].sum()),
         }
 
-    steps = pd.DataFrame([summary(int(step), rows) for step, rows in table.groupby("step")])  # type: ignore[call-overload]
+    steps = pd.DataFrame([summary(int(step), rows) for step, rows in table.groupby("step")])  # type: ignore[arg-type]
     return steps.astype({"median update": "Float64", "largest update": "Float64"})
 
 

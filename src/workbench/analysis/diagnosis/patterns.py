@@ -25,7 +25,7 @@ def _matches(pattern: str, names: Collection[str]) -> Iterator[re.Match[str]]:
 
 def for_selection(chosen: Sequence[str], names: Collection[str]) -> list[str]:
     """Patterns and names that together select exactly `chosen` among `names`."""
-    left, wanted, patterns = dict.fromkeys(chosen), set(chosen), []
+    left, wanted, patterns = dict.fromkeys(chosen), set(chosen), list[str]()
     others = [name for name in names if name not in wanted]
     while left and len(patterns) < _MOST_KINDS:
         name = next(iter(left))

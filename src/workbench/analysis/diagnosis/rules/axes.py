@@ -189,9 +189,9 @@ def transposed_kernels(case: Case) -> None:
         if all(changed_convention(case, name, name) for name in pairs):  # then the names say which way it goes
             flax = next(iter(known)) if next(iter(pairs)).endswith("weight") else (*range(2, rank), 1, 0)
             orders = [flax] if flax in fitting else orders
-        ours, theirs = (shape_text(shape) for shape in next(iter(pairs.values())))
+        found, wanted = (shape_text(shape) for shape in next(iter(pairs.values())))
         if len(orders) != 1:
-            evidence = f"{ours} and {theirs} have the same sizes, but the shapes do not single out one order of axes."
+            evidence = f"{found} and {wanted} have the same sizes, but the shapes do not single out one order of axes."
             case.close("axes in another order", "unknown", pairs, evidence, "Give the order to store.transpose.")
             continue
         order = orders[0]
@@ -199,7 +199,7 @@ def transposed_kernels(case: Case) -> None:
         layers = [name for name in fitting_already if not TABLE.search(case.kind(name))]
         silent = [name for name in layers if _ordered(fitting_already[name], order) == fitting_already[name]]
         names = list(dict.fromkeys([*pairs, *(silent if len(silent) == len(layers) else ())]))
-        evidence = f"{ours} is {theirs} with its axes in the order {order}. {known.get(order, '')}".strip()
+        evidence = f"{found} is {wanted} with its axes in the order {order}. {known.get(order, '')}".strip()
         case.edit(case.report("transposed", "convert", names, evidence, "Transpose them."), "transpose", names, order)
         case.set_shapes({name: shapes[1] for name, shapes in pairs.items()})
         if silent and len(silent) < len(layers):

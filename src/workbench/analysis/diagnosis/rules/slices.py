@@ -136,7 +136,7 @@ def row_slice(case: Case) -> None:
     if (
         telling
         and ranks > 1
-        and all(_is_share(*pair, ranks) for pair in sizes)
+        and all(_is_share(part, whole, ranks) for part, whole in sizes)
         and any(len(c.shape) > 1 for c in changes)
     ):
         evidence = (

@@ -35,7 +35,7 @@ def _tie(case: Case, copies: dict[str, str], model_ties: bool, reason: str) -> N
 
 def stored_once(case: Case) -> None:
     missing, expected = set(case.missing()), case.expected
-    copies = {}
+    copies: dict[str, str] = {}
     for group in expected.ties or ():
         if stored := next((name for name in group if name in case.have and name not in case.closed), None):
             copies |= {name: stored for name in group if name in missing}
