@@ -50,6 +50,13 @@ def test_what_is_a_fault_and_what_is_not(name, array, severity):
     assert [row[0] for row in findings({name: array, "other": ONES})] == [severity] * bool(severity)
 
 
+def test_findings_show_their_whole_message_as_text():
+    table = wb.open({"<b>": ONES * np.nan}).check()
+    for shown in (repr(table), table._repr_html_(), table.query("severity == 'error'")._repr_html_()):
+        assert table["message"][0] in shown
+    assert "<b>" not in table._repr_html_() and repr(table.iloc[:0]) == "No findings."
+
+
 def test_zero3_placeholders_are_one_finding():
     ((_, _, message),) = findings({f"layers.{n}.weight": np.zeros(0) for n in range(40)})
     assert "40 parameters" in message and "ZeRO-3" in message

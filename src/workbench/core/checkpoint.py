@@ -8,6 +8,7 @@ import pandas as pd
 
 from workbench.core.folders import Folder
 from workbench.core.listing import Listing
+from workbench.core.text import printable
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -40,6 +41,27 @@ class Checkpoint:
         return [finding for finding in self.findings if finding.severity != "note"]
 
 
+class Findings(pd.DataFrame):
+    """A DataFrame that shows its messages whole, where pandas would cut them at 50 characters."""
+
+    @property
+    def _constructor(self) -> Any:
+        return type(self)
+
+    def __repr__(self) -> str:
+        if tuple(self.columns) != Finding._fields:
+            return super().__repr__()
+        lines = [printable(f"{row.severity}: {row.subject}: {row.message}", 1200) for row in self.head(60).itertuples()]
+        return "\n".join(lines + [f"… and {len(self) - 60:,} more"] * (len(self) > 60)) or "No findings."
+
+    def _repr_html_(self) -> str | None:
+        with pd.option_context("display.max_colwidth", 1200, "display.html.use_mathjax", False):
+            table = super()._repr_html_()  # type: ignore[misc]
+        style = "<style>.wb-findings table.dataframe :is(td, th) { text-align: left; vertical-align: top }</style>"
+        body = "No findings." if self.empty else table
+        return table and f'<div class="wb-findings tex2jax_ignore mathjax_ignore">{style}{body}</div>'
+
+
 def findings_table(findings: Iterable[Finding]) -> pd.DataFrame:
     """Findings as users see them, the worst first."""
-    return pd.DataFrame(sorted(findings, key=lambda found: SEVERITIES.index(found.severity)), columns=Finding._fields)
+    return Findings(sorted(findings, key=lambda found: SEVERITIES.index(found.severity)), columns=Finding._fields)

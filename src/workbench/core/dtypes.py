@@ -5,6 +5,7 @@ has it, the bit patterns (one unsigned integer a value) for bfloat16 and smaller
 quantised blocks. So moving values never rounds them, and ml_dtypes is imported only where it is needed.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, partial
@@ -248,6 +249,10 @@ def get(spec: object) -> DType:
     key = name.strip().lower()
     found = TABLE.get(key) or _ALIASES.get(key)
     found = found or next((dtype for dtype in ggml_types().values() if dtype.name.lower() == key), None)
+    if found is None and key in ("fp8", "f8", "float8"):
+        raise ArgumentError(f"There are several kinds of {name}. Use float8_e4m3fn, the usual one, or float8_e5m2.")
+    if found is None and re.fullmatch(r"i?q\d_(k_)?(m|s|l|xl)", key):
+        raise ArgumentError(f"{name} is a mix of types that llama-quantize makes, not a dtype. Use one such as Q8_0.")
     if found is None:
         raise ArgumentError(f"Unknown dtype {name!r}. Use one of {', '.join(TABLE)}, or a GGUF type such as Q8_0.")
     return found
