@@ -61,7 +61,7 @@ def load(array: LazyArray, widen: bool) -> Array:
 
 
 def _load_rows(listing: Listing, rows: Array, widen: bool) -> dict[int, Array]:
-    for row in np.intersect1d(list(listing.unreadable), rows)[:1].astype(int):
+    for row in np.intersect1d(list(listing.unreadable), rows)[:1].tolist():
         readable(listing.names[row], listing.array(row))
     packs, singles = listing.packs(rows, BLOCK_BYTES // 16)
     jobs = [_copy_job(listing.array(row), widen) for row in singles.tolist()]
