@@ -90,8 +90,8 @@ def _shape_table(case: Case, cause: Cause) -> Html:
     shown = frame.assign(**rows)  # each cell needs the other side's shape too, so it is given its row
 
     def name(text: str) -> Html:
-        breakable = Html(html.safe(text, _LONGEST_NAME).replace(".", ".<wbr>"))  # between segments, not inside one
-        return tag("span", breakable, cls="wb-quiet" if text == "the same" else "wb-mono", style="overflow-wrap:normal")
+        style = "wb-quiet" if text == "the same" else "wb-mono wb-name"
+        return tag("span", html.safe(text, _LONGEST_NAME), cls=style)
 
     formats = dict.fromkeys(("name", "in the checkpoint", "in the model"), name)
     shapes = {
