@@ -94,8 +94,9 @@ class Command:
     def require_installed(self) -> None:
         if not self.is_installed:
             raise NotFoundError(
-                f"{self.arguments[0]} is not installed here. AXERA ships Pulsar2 as a Docker image: run .command in "
-                "it, with the folders mounted at the same paths, or give the program's path as pulsar2=."
+                f"{self.arguments[0]} is not installed here. AXERA ships Pulsar2 as a Docker image: prepare with "
+                "run=False, and run the result's .command there, with the folders mounted at the same paths. Or give "
+                "the program's path as pulsar2=."
             )
 
     def run(self) -> None:
