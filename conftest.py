@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import workbench as wb
 
+collect_ignore = ["tests/formats/fuzz.py"]  # a program, which needs atheris
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 settings.register_profile(

@@ -104,7 +104,16 @@ def test_arrays_are_live_until_copied_and_never_written_to():
     assert store["x"].numpy().tolist() == [1, 1, 1] and snapshot["x"].numpy().tolist() == [0, 0, 0]
 
 
+def test_a_selection_is_never_saved_over_another_file_that_was_opened(tmp_path):
+    for name in "ab":
+        save_file({name: np.ones(1)}, tmp_path / f"{name}.safetensors")
+    with pytest.raises(wb.WorkbenchError, match="source is never written over"):
+        wb.open(f"{tmp_path}/*").select("a").save(tmp_path / "b.safetensors", overwrite=True)
+
+
 def test_bad_mappings():
+    with pytest.raises(wb.WorkbenchError, match="holds no array"):
+        wb.open({"w": (3, 2)})
     loop = {}
     loop["again"] = loop
     for source, cause in ((loop, "nesting"), ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "both called"), (5, "int")):

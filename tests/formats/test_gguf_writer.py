@@ -1,5 +1,7 @@
 import subprocess
+import tempfile
 import warnings
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -16,11 +18,14 @@ def llama(tmp_path_factory):
     return write_llama(tmp_path_factory.mktemp("gguf") / "llama.gguf")
 
 
-def completion(path):
-    command = [needs.program("llama-completion"), "-m", path, "-p", "the cat", "-n", "4", "--temp", "0", "-t", "1"]
-    done = subprocess.run([*command, "--no-warmup"], capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
+def logits(path):
+    """From a file that llama.cpp writes: what it prints can be cut short when it exits."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [needs.program("llama-debug"), "-m", path, "-p", "the cat", "-t", "1", "--no-warmup", "--save-logits"]
+        done = subprocess.run([*command, "--logits-output-dir", folder], capture_output=True, timeout=120)
+        assert done.returncode == 0, done.stderr[-2000:]
+        (scores,) = (file for file in Path(folder).glob("*.bin") if "tokens" not in file.name)
+        return np.fromfile(scores, np.float32)
 
 
 def test_a_copy_is_the_same_to_the_byte(llama, tmp_path):
@@ -50,13 +55,15 @@ def test_llama_cpp_runs_a_cast_model(llama, tmp_path, dtype):
         assert tensor.data.tobytes() == gguf.quants.quantize(original[tensor.name], tensor.tensor_type).tobytes()
     file_type = gguf.LlamaFileType(reader.fields["general.file_type"].contents())
     assert saved["output.weight"].lazy.dtype.gguf in file_type.name
-    assert b"the cat" in completion(tmp_path / "cast.gguf")
+    scores = logits(tmp_path / "cast.gguf")
+    assert np.isfinite(scores).all() and len(scores) == saved["output.weight"].shape[0]
+    assert dtype.startswith("TQ") or np.corrcoef(scores, logits(llama))[0, 1] > 0.8  # ternary types need training
 
 
 def test_llama_cpp_runs_split_files_and_they_join_again(llama, tmp_path):
     saved = wb.open(llama).save(tmp_path / "m.gguf", max_shard_size="2MB")
     assert sorted(path.name for path in tmp_path.iterdir()) == [f"m-0000{n}-of-00003.gguf" for n in (1, 2, 3)]
-    assert completion(tmp_path / "m-00001-of-00003.gguf") == completion(llama)
+    np.testing.assert_array_equal(logits(tmp_path / "m-00001-of-00003.gguf"), logits(llama))
     saved.save(tmp_path / "joined.gguf")
     assert (tmp_path / "joined.gguf").read_bytes() == llama.read_bytes()
     wb.open(llama).save(tmp_path / "m.gguf", overwrite=True)

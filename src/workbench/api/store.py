@@ -1,6 +1,7 @@
 """`wb.open`, and the `Store` that it gives."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
@@ -69,7 +70,7 @@ class Store(Viewing, Editing, Saving):
 
     def copy(self) -> Self:
         """A snapshot in memory, which later changes to the files or arrays do not reach."""
-        return self._derive(loading.snapshot(self.checkpoint.listing))
+        return self._derive(loading.snapshot(self.checkpoint.listing), opened=None)
 
     def to_numpy(self, raw: bool = False) -> dict[str, Array]:
         """A dict of new arrays, each as `Tensor.numpy` gives it."""
@@ -104,4 +105,4 @@ def open(
     if damage := checkpoint.damage:
         more = f" store.check() lists {plural(len(damage) - 1, 'more problem')}." if len(damage) > 1 else ""
         warn(printable(f"{damage[0].subject}: {damage[0].message}{more}"))
-    return Store(checkpoint)
+    return Store(replace(checkpoint, opened=checkpoint.listing))

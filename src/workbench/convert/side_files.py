@@ -85,7 +85,8 @@ def _has_codes(listing: Listing) -> bool:
 
 def own_files(checkpoint: Checkpoint) -> list[ByteSource]:
     """The files that no save may replace: those that are read, and the rest of their checkpoint with its config."""
-    found = checkpoint.listing.sources()
+    listings = {checkpoint.listing, checkpoint.opened or checkpoint.listing}
+    found = list(dict.fromkeys(source for listing in listings for source in listing.sources()))
     paths = {source.origin.path for source in found if isinstance(source.origin, FileSource)}
     sets = {(path.parent, shard_set(path.name)) for path in paths if SHARD.fullmatch(path.name)}
     for home, pattern in sets:

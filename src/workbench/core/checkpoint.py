@@ -35,6 +35,7 @@ class Checkpoint:
     folder: Folder | None = None  # where side files, such as the tokenizer, are
     extra: Any = None  # what the format's own writer or domain needs, such as GGUF's typed metadata
     absent: Mapping[str, str] = field(default_factory=dict)  # names in a missing shard, each with the reason
+    opened: Listing | None = None  # before any selection or edit; no save may replace its files
 
     @property
     def damage(self) -> list[Finding]:

@@ -129,6 +129,12 @@ def read(source: Any) -> Checkpoint:
             # Meta tensors have no address, but a tied one is the same object.
             ties[name] = ("meta", id(value)) if getattr(value, "is_meta", False) else storage_key(array)
 
+    if metadata and not arrays and not _is_module(source):
+        name, value = next(iter(metadata.items()))
+        raise ArgumentError(
+            f"The mapping holds no array: {name!r}, for one, is a {type(value).__name__}. "
+            "Give NumPy or torch arrays. A mapping from name to shape is for wb.diagnose()."
+        )
     listing = Listing.of(arrays, ties=ties)
     if not _is_module(source):
         return Checkpoint(listing, "memory", metadata, name="arrays in memory")
