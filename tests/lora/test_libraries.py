@@ -2,6 +2,7 @@
 
 import copy
 import subprocess
+from contextlib import nullcontext
 
 import gguf
 import numpy as np
@@ -94,8 +95,14 @@ def test_merging_equals_peft_and_peft_loads_what_is_saved(tmp_path, model, setti
 )
 def test_a_merge_into_a_tied_model_computes_what_was_trained(tmp_path, settings):
     tuned = train(make_model(tie_word_embeddings=True), tmp_path, **settings)
-    wb.lora.open(tmp_path / "adapter").merge(tmp_path / "base").save(tmp_path / "merged")
+    differs = list(settings) == ["target_modules"]
+    with pytest.warns(wb.WorkbenchWarning, match="merge_and_unload differs") if differs else nullcontext():
+        merged = wb.lora.open(tmp_path / "adapter").merge(tmp_path / "base").save(tmp_path / "merged")
     assert_close(logits(load(tmp_path / "merged")), logits(tuned), 1e-5)
+    assert merged.config["tie_word_embeddings"] == ("ensure_weight_tying" in settings)
+    if differs:
+        adapted, other = ["model.embed_tokens.weight", "lm_head.weight"][:: -1 if "lm_head" in str(settings) else 1]
+        assert_same_weights(merged.replace(other, merged[adapted]), tuned.merge_and_unload().state_dict())
 
 
 def test_convolutions_equal_peft(tmp_path):
@@ -145,6 +152,25 @@ def test_mlx_lm_applies_what_is_saved_and_peft_takes_it_back(tmp_path, model, se
     saved = wb.lora.open(tmp_path / "adapter").save(tmp_path / "mlx", "mlx", base=tmp_path / "base")
     assert_close(mlx_logits(with_mlx(tmp_path / "base", tmp_path / "mlx")), expected, 1e-4)
     saved.save(tmp_path / "back", "peft", base=tmp_path / "base")
+    assert_close(logits(with_peft(model, tmp_path / "back")), expected, 1e-5)
+
+
+def test_a_multimodal_adapter_passes_between_peft_and_mlx_lm(tmp_path):
+    transformers = needs.package("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 300, "num_key_value_heads": 1, "head_dim": 16}
+    vision = sizes | {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    expected = logits(train(model, tmp_path, target_modules=r".*language_model.*\.[qv]_proj"))
+    saved = wb.lora.open(tmp_path / "adapter").save(tmp_path / "mlx", "mlx", base=model.config)
+    gemma3 = needs.package("mlx_lm.models.gemma3")
+    theirs = gemma3.Model(gemma3.ModelArgs("gemma3", text | {"model_type": "gemma3_text"}, 300))
+    needs.package("mlx_lm.tuner.utils").load_adapters(theirs, tmp_path / "mlx")
+    layer = theirs.layers[1].self_attn.q_proj
+    delta = wb.lora.open(tmp_path / "adapter").delta("model.language_model.layers.1.self_attn.q_proj")
+    assert_close(delta, layer.scale * np.array(layer.lora_a @ layer.lora_b).T, 1e-5)
+    saved.save(tmp_path / "back", "peft")
     assert_close(logits(with_peft(model, tmp_path / "back")), expected, 1e-5)
 
 

@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -85,7 +86,7 @@ def test_the_adapter_is_a_source_and_overflow_is_refused(tmp_path):
     with pytest.raises(wb.WorkbenchError, match="never written over"):
         adapter.merge(wb.example()).save(tmp_path / "adapter_model.safetensors", overwrite=True)
     with pytest.raises(wb.WorkbenchError, match="overflow float16"):
-        adapter.merge(wb.example().cast("float16"), scale=1e9).save(tmp_path / "merged")
+        wb.lora.open(peft_names(factors()), 1e9).merge(wb.example().cast("float16")).save(tmp_path / "merged")
 
 
 @pytest.mark.parametrize("prefix", ["", "module.model.", "language_model.model.", "model.language_model."])
@@ -120,7 +121,9 @@ def test_a_tied_head_follows_the_trainer(tmp_path, base, dialect):
     (tmp_path / "config.json").write_text(json.dumps({**base.config, "tie_word_embeddings": True}))
     a, b = factors(["lm_head"])["lm_head"]
     names = {"peft": {"lora_embedding_A": b.T, "lora_embedding_B": a.T}, "mlx": {"lora_a": b, "lora_b": a}}[dialect]
-    merged = wb.lora.open({f"model.embed_tokens.{role}": f for role, f in names.items()}, 2).merge(tmp_path)
+    adapter = wb.lora.open({f"model.embed_tokens.{role}": f for role, f in names.items()}, 2)
+    with pytest.warns(wb.WorkbenchWarning, match="merge_and_unload differs") if dialect == "peft" else nullcontext():
+        merged = adapter.merge(tmp_path)
     assert_close(merged[TABLE], base[TABLE].numpy() + product((a, b), 2))
     assert merged.config["tie_word_embeddings"] == (HEAD not in merged) == (dialect == "mlx")
     if dialect == "peft":
@@ -194,3 +197,19 @@ def test_kohya_names_are_undone_by_the_base(tmp_path):
 def test_mlx_names_merge_like_peft_names(base):
     merges = [wb.lora.open(names(factors()), 2).merge(base) for names in (mlx_names, peft_names)]
     assert_same_weights(*merges, 0)
+
+
+def test_a_wrapped_model_or_an_adapter_is_not_called_another_architecture(base):
+    wrapped = {name.replace("_proj.", "_proj.base_layer."): base[name] for name in base}
+    for other in (wrapped, peft_names(factors())):
+        with pytest.raises(wb.WorkbenchError, match=r"PEFT has wrapped.*unload\(\)"):
+            wb.lora.open(peft_names(factors()), 2).merge(other)
+
+
+@pytest.mark.parametrize("tower", ["vision_tower.vision_model.encoder", "audio_tower", "visual"])
+def test_another_towers_update_never_reaches_the_language_model(tmp_path, base, tower):
+    adapter = wb.lora.open(peft_names({Q.replace("model", f"model.{tower}"): factors([Q])[Q]}), 2)
+    with pytest.raises(wb.WorkbenchError, match="does not fit"):
+        adapter.merge(base)
+    with pytest.raises(wb.WorkbenchError, match="Only the language model"):
+        adapter.save(tmp_path / "a.gguf", base=base.config)

@@ -166,7 +166,7 @@ def test_a_tied_head_is_not_given_another_effect():
     ("path", "options", "message"),
     [
         ("source", {"overwrite": True}, "never written over"),
-        ("source", {"overwrite": True, "format": "mlx"}, "adapter_config.json.*never written over"),
+        ("source", {"overwrite": True, "format": "mlx"}, "adapter_model.safetensors.*never written over"),
         ("base.gguf", {"overwrite": True, "base": "base.gguf", "architecture": "llama"}, "never written over"),
         ("taken.bin", {}, "already exists"),
         ("a.npz", {"format": "mlx"}, "is a folder"),
@@ -215,3 +215,52 @@ def test_the_command_converts_previews_and_merges(tmp_path, capsys):
     assert wb.lora.open("q.bin").table["dtype"].to_dict() == {"blk.1.attn_q": "float16", "blk.2.attn_q": "float16"}
     assert convert("adapters.npz plain.safetensors")[0] == 0
     assert list(wb.open("plain.safetensors")) == list(wb.open("adapters.npz"))
+
+
+def test_a_folder_holds_one_adapter_and_no_model():
+    adapter = wb.lora.open(peft_names(factors([V])), 2)
+    adapter.save("out", "peft")
+    adapter.save("out", "mlx", overwrite=True)
+    assert sorted(os.listdir("out")) == ["adapter_config.json", "adapters.safetensors"]
+    wb.example().save("model")
+    with pytest.raises(wb.WorkbenchError, match="holds a model"):
+        adapter.save("model")
+
+
+def test_a_config_typed_by_hand_is_held_against_the_shapes():
+    module, config = Q.replace("q_proj", "k_proj"), {"num_attention_heads": 4}
+    adapter = wb.lora.open(peft_names(pairs := factors([module])), 2)
+    with pytest.raises(wb.WorkbenchError, match="whole config"):
+        adapter.save("a.gguf", base=config, architecture="llama")
+    saved = adapter.save("a.gguf", base=config | {"num_key_value_heads": 2}, architecture="Mistral")
+    assert_close(saved.delta("blk.1.attn_k"), gguf_rows(product(pairs[module], 2), 2))
+    with pytest.warns(wb.WorkbenchWarning, match="If the model's head is tied"):
+        wb.lora.open(peft_names(factors(["lm_head"])), 2).save("b.gguf", base={"model_type": "llama"})
+
+
+def test_a_selection_asks_peft_only_for_the_modules_that_it_has(tmp_path):
+    whole = {"base_model.model.model.norm.weight": np.ones(128)}
+    adapter = wb.lora.open(write_peft(tmp_path / "source", factors(), whole, modules_to_save=["norm"]))
+    assert adapter.save("all").config["modules_to_save"] == ["norm"]
+    assert adapter.select("q_proj").save("some").config["modules_to_save"] is None
+
+
+def test_replacing_a_recorded_scale_is_announced(tmp_path):
+    folder = write_peft(tmp_path, factors([V]))
+    for call in (lambda: wb.lora.open(folder, 0.5), lambda: wb.lora.open(folder).save("out", scale=0.5)):
+        with pytest.warns(wb.WorkbenchWarning, match=r"replaces the adapter's own \(2\)"):
+            assert call().table["scale"].item() == 0.5
+    assert wb.lora.open(folder, 2).table["scale"].item() == 2
+
+
+def test_a_gguf_rslora_flag_leaves_the_scale_open():
+    writer = gguf.GGUFWriter("a.gguf", "llama")
+    writer.add_float32("adapter.lora.alpha", 8)
+    writer.add_bool("adapter.lora.use_rslora", True)
+    for role, factor in zip("ab", factors([V])[V], strict=True):
+        writer.add_tensor(f"blk.1.attn_v.weight.lora_{role}", factor)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    with pytest.raises(wb.WorkbenchError, match="√r.*scale="):
+        wb.lora.open("a.gguf").save("b.gguf")
+    assert wb.lora.open("a.gguf", 4).save("b.gguf").table["scale"].item() == 4

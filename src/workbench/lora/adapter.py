@@ -119,6 +119,9 @@ class Adapter:
         DoRA and tensors that were trained whole are included. The base may be GGUF or quantised. Between GGUF's
         names and Hugging Face's, the rows of q and k are put in the base's order, unless `permute` is false.
 
+        An update to a tied head or embedding unties the two, with a warning, so that the result computes what was
+        trained. There it differs from PEFT's `merge_and_unload`, which changes both.
+
         >>> pair = {"fc.lora_A.weight": np.ones((1, 2)), "fc.lora_B.weight": np.array([[1.0], [2.0]])}
         >>> wb.lora.open(pair, scale=0.5).merge({"fc.weight": np.eye(2)})["fc.weight"].numpy().tolist()
         [[1.5, 0.5], [1.0, 2.0]]

@@ -49,10 +49,8 @@ def read(checkpoint: Checkpoint, config: Mapping[str, Any], needs_scale: bool) -
                 update = replace(update, scale=peft.scale_of(inner, update, stated)) if needs_scale else update
             unstated |= not stated and "alpha" not in parts
             updates[module] = update
-    note = "The file has no alpha, so its scale is 1, as diffusers applies it."
-    return Lora(
-        checkpoint, "diffusers", updates, obstacles=form.strangers(others), notes=(note,) * (unstated and needs_scale)
-    )
+    note = "The file has no alpha, so diffusers applies it with a scale of 1."
+    return Lora(checkpoint, "diffusers", updates, obstacles=form.strangers(others), notes=(note,) * unstated)
 
 
 def _configs(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:

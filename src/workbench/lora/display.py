@@ -60,7 +60,7 @@ def _groups(table: pd.DataFrame) -> pd.DataFrame:
         {
             "module": name,
             "layers": _layers(part["layer"]),
-            "update": some(dict.fromkeys(part["shape"]), 2),
+            "update": some(shapes) if len(shapes := set(part["shape"])) == 1 else f"{len(shapes)} shapes",
             "rank": _span(part["rank"]),
             "scale": _span(part["scale"]),
             "dtype": some(dict.fromkeys(part["dtype"]), 2),

@@ -165,13 +165,19 @@ def _layer_count(names: list[str]) -> int:
 def _diagnosis(result: Fit) -> Iterator[str]:
     lora, listing, ends = result.lora, result.base.listing, result.ends
     yield f"{lora.title} does not fit {result.base.name or 'this base model'}."
+    if any(".base_layer." in name or ".lora_" in name for name in listing.names) and result.missing:
+        yield (
+            "That is an adapter itself, or a model that PEFT has wrapped, which it does in place. Give the plain "
+            "model: its folder, or what peft_model.unload() returns."
+        )
+        return
     if missing := list(result.missing):
         yield f"The base lacks {plural(len(missing), 'weight')} that it changes ({some(missing, 3)})."
         needed, present = _layer_count(missing), _layer_count(listing.names.tolist())
         if needed > present and find_tensors(lora, {_LAYER.sub("0", name, count=1) for name in missing}, result.base):
             yield f"The adapter reaches layer {needed - 1}, and the base has {plural(present, 'layer')}."
         elif result.updates:
-            yield "If those belong to another network, such as a text encoder, leave them out with adapter.select()."
+            yield "If those are a text encoder's or a vision tower's, leave them out with adapter.select()."
         else:
             names = close_matches(missing[0], listing.names.tolist()) or listing.names[listing.order]
             yield f"No name matches, so it is another architecture: the base has {some(names, 3) or 'no tensors'}."

@@ -10,9 +10,9 @@ from typing import Any, Literal
 from workbench.core import layout, limits
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
-from workbench.core.errors import ArgumentError, FormatError
+from workbench.core.errors import ArgumentError, FormatError, warn
 from workbench.core.sources import ByteSource
-from workbench.core.text import plural, shape_text, some
+from workbench.core.text import number, plural, shape_text, some
 from workbench.core.tiles import Shape
 
 Kind = Literal["linear", "embedding", "convolution", "experts"]
@@ -106,6 +106,11 @@ class Lora:
             return self
         if not is_number(scale):
             raise ArgumentError(f"scale= takes a finite number, the s of ΔW = s·B·A, not {scale!r:.60}.")
+        # Elsewhere a "scale" is often a strength, by which the adapter's own is multiplied. At 1, the two agree.
+        own = sorted({each.scale for each in self.updates.values() if each.scale is not None})
+        if own != [1] and not all(math.isclose(each, scale, rel_tol=1e-6) for each in own):
+            recorded = some(map(number, own), 3)
+            warn(f"scale={number(scale)} replaces the adapter's own ({recorded}), and does not multiply it.")
         return replace(self, updates={name: replace(each, scale=float(scale)) for name, each in self.updates.items()})
 
     def require_usable(self, verb: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.core import layout
 from workbench.core.checkpoint import Checkpoint
-from workbench.core.text import number
+from workbench.core.text import number, some
 from workbench.formats.gguf_metadata import Metadata
 from workbench.formats.gguf_writer import field_of, number_field
 from workbench.lora import form
@@ -17,7 +17,7 @@ from workbench.lora.exporting import Export, at_scale, commonest, refuse_extras
 from workbench.lora.form import Lora, Update
 
 _NAME = re.compile(r"(.+)\.weight\.lora_([ab])")
-_ALPHA = "adapter.lora.alpha"
+_ALPHA, _RSLORA = "adapter.lora.alpha", "rslora"
 
 
 def parse(name: str) -> tuple[str, str] | None:
@@ -27,7 +27,12 @@ def parse(name: str) -> tuple[str, str] | None:
 
 def read(checkpoint: Checkpoint, config: Mapping[str, Any], needs_scale: bool) -> Lora:
     metadata = checkpoint.metadata
-    is_recorded = checkpoint.format == "gguf"
+    is_gguf = checkpoint.format == "gguf"
+    rslora = [key for key in metadata if _RSLORA in key and metadata[key]]
+    is_recorded = is_gguf and not rslora
+    why = "These are a GGUF adapter's tensors, without its metadata."
+    if is_gguf and rslora:
+        why = f"It sets {some(rslora)}, so it is alpha / √r or alpha / r, as the build of llama.cpp heeds that or not."
     alpha = form.stated_number(metadata.get(_ALPHA, 0), _ALPHA, checkpoint.name) if needs_scale and is_recorded else 0
     modules, others = form.gather(checkpoint, parse)
     updates = {}
@@ -44,7 +49,7 @@ def read(checkpoint: Checkpoint, config: Mapping[str, Any], needs_scale: bool) -
         updates,
         base_name=str(metadata.get("general.base_model.0.name", "")),
         architecture=architecture if isinstance(architecture, str) else None,
-        why_no_scale="These are a GGUF adapter's tensors, without its metadata.",
+        why_no_scale=why,
         obstacles=(*form.strangers(others), *["It acts only after certain tokens (activated LoRA)."] * activated),
     )
 
@@ -62,7 +67,8 @@ def export(lora: Lora) -> Export:
         if even.b is not update.b:
             notes = [f"GGUF has one alpha for all modules, {number(alpha)}, so other scales are multiplied into B."]
     stated = lora.checkpoint.extra
-    fields = dict(stated.fields) if isinstance(stated, Metadata) else {}
+    kept = stated.fields.items() if isinstance(stated, Metadata) else ()
+    fields = {key: field for key, field in kept if _RSLORA not in key}
     required = {"general.architecture": lora.architecture, "general.type": "adapter", "adapter.type": "lora"}
     fields |= {key: field_of(value) for key, value in required.items()} | {_ALPHA: number_field(alpha, "float32")}
     return Export(tensors, Metadata(fields), notes=notes)

@@ -11,7 +11,7 @@ from workbench.convert.loading import require_whole
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.dtypes import FLOAT16, DType
-from workbench.core.errors import ArgumentError, NotFoundError
+from workbench.core.errors import ArgumentError, NotFoundError, warn
 from workbench.core.folders import Folder
 from workbench.core.listing import Listing
 from workbench.core.sources import ByteSource
@@ -92,10 +92,16 @@ def _with_ends_settled(laid: Fit, arrays: dict[str, LazyArray], given: Checkpoin
     base, ends, settings = laid.base, laid.ends, dict[str, Any]()
     listing, folder, stays_tied = base.listing, base.folder, False
     if ends and ends.tied and ends.head:
-        stays_tied = ends.head not in arrays and (laid.lora.adapts_tied_head or ends.table not in arrays)
+        stays_tied = _stays_tied(laid, ends.table, ends.head)
         if not stays_tied:
             settings["tie_word_embeddings"] = False
             notes.append(f"The adapter does not treat {ends.table} and {ends.head} alike, so they are no longer tied.")
+            if not laid.updates.keys().isdisjoint([ends.table, ends.head]):
+                warn(
+                    f"The merge unties {ends.head} from {ends.table}, so that it computes what was trained. PEFT's "
+                    "merge_and_unload differs here: it adds the update to both. Load the result with its own config, "
+                    "which has tie_word_embeddings=False, and not into a tied model."
+                )
         elif ends.head not in given.listing:
             listing = listing.take(listing.names != ends.head)
         elif ends.table in arrays:
@@ -119,6 +125,15 @@ def _with_ends_settled(laid: Fit, arrays: dict[str, LazyArray], given: Checkpoin
     added = Listing.of({name: array for name, array in arrays.items() if name not in listing})
     config = _with_settings(base.config, settings) if base.config else {}
     return replace(base, listing=Listing.join([changed, added]), config=config, folder=folder)
+
+
+def _stays_tied(laid: Fit, table: str, head: str) -> bool:
+    lora, changed = laid.lora, laid.updates.keys() | laid.whole.keys()
+    if head not in changed:
+        return lora.adapts_tied_head or table not in changed
+    # With ensure_weight_tying, PEFT saves one update under both names. DoRA's norms would still tell them apart.
+    is_shared = lora.dialect == "peft" and lora.adapts_tied_head and not lora.config.get("use_dora")
+    return is_shared and all((table in part) == (head in part) for part in (laid.updates, laid.whole))
 
 
 def _with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -13,6 +13,8 @@ from workbench.lora.form import Lora, Update
 
 # Segments that libraries put around one and the same model.
 _WRAPPING = frozenset({"model", "base_model", "transformer", "diffusion_model", "text_model", "module", "_orig_mod"})
+# A multimodal model's other networks, whose blocks have the same names as the language model's.
+_TOWER = re.compile(r"(?<![^.])((vision|audio|image|speech)_\w+|vision|visual|vpm)\.")
 _ATTENTION_INPUT = re.compile(r"\.attn_(q|k|qkv)$")
 _METAS = re.compile(r"\.attention\.w[qk]$")  # Meta's own files have GGUF's row order already
 _KEEPS_ROWS = (gguf_names.UNDERSTOOD - gguf_names.PERMUTED) | {"llama4", "qwen2moe", "qwen3moe"}
@@ -36,6 +38,7 @@ def match_paths(names: Iterable[str], theirs: Collection[str]) -> dict[str, str]
     for name in names:
         path, end = _split(name)
         rivals = [(at, other) for at, other in by_end.get(end, ()) if all(map(str.__eq__, at[::-1], path[::-1]))]
+        rivals = [(at, other) for at, other in rivals if at or not _TOWER.search(name)]
         best = [other for at, other in rivals if at == path] or [other for _, other in rivals]
         if len(best) > 1:  # a text model's adapter, on a model that also has a vision tower
             best = [other for other in best if "language_model" in other]
@@ -57,7 +60,8 @@ def architecture_for(lora: Lora, base: Checkpoint | None) -> str | None:
 
 def to_gguf_names(names: Iterable[str], architecture: str | None) -> dict[str, str]:
     """GGUF's name for each tensor that has one. With no architecture, names are taken to be like Llama's."""
-    spelt = {name.replace(".switch_mlp.", ".experts."): name for name in names}  # MLX's word for stacked experts
+    # "switch_mlp" is MLX's word for stacked experts.
+    spelt = {name.replace(".switch_mlp.", ".experts."): name for name in names if not _TOWER.search(name)}
     return {spelt[name]: target for name, target in gguf_names.gguf_names_of(spelt, architecture or "llama").items()}
 
 
@@ -108,14 +112,15 @@ def in_other_row_order(
 
 def _require_rows(module: str, update: Update, count: int, query_heads: int, base: Checkpoint) -> None:
     """Another model's config would shuffle the rows with no other sign of it."""
-    width, size = base.config.get("hidden_size"), base.config.get("head_dim")
+    width = base.config.get("hidden_size", None if len(base.listing) else update.shape[1])
+    size = base.config.get("head_dim")
     if not isinstance(width, int):
         return
     expected = (count * (size if isinstance(size, int) else width // query_heads), width)
     if update.shape != expected:
         raise ArgumentError(
             f"The update of {module!r:.300} has shape {update.shape}, and the config of {base.name or 'the base'} "
-            f"gives that weight {expected}. Use the model that the adapter was trained on."
+            f"gives that weight {expected}. Use the whole config of the model that the adapter was trained on."
         )
 
 
@@ -135,6 +140,8 @@ def translated(lora: Lora, to_gguf: bool, base: Checkpoint | None, architecture:
         names |= {name: own for name, own in usual.items() if own}
     if lacking := [name.removesuffix(".weight") for name in weights if name not in names]:
         advice = "Merge the adapter instead" if base else "Pass base= (--base), the model that it was trained on"
+        if any(map(_TOWER.search, lacking)):
+            advice = "Only the language model can be adapted there: choose its modules with adapter.select()"
         raise ArgumentError(
             f"No name is known in {'GGUF' if to_gguf else 'Hugging Face'}'s scheme for {some(lacking, 3)}, and "
             f"nothing is dropped. {advice}."

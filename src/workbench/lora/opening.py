@@ -18,7 +18,7 @@ from workbench.lora import diffusers, ggla, gguf, kohya, mlx, peft
 from workbench.lora.form import CONFIG, Lora
 
 _DIALECTS = (gguf, ggla, mlx, diffusers, peft, kohya)
-_WEIGHTS = (peft.WEIGHTS, mlx.WEIGHTS, "pytorch_lora_weights.safetensors", "adapter_model.bin", "adapters.npz")
+_WEIGHTS = (peft.WEIGHTS, mlx.WEIGHTS, "pytorch_lora_weights.safetensors", peft.OLD_WEIGHTS, "adapters.npz")
 
 
 def dialect_of(checkpoint: Checkpoint) -> ModuleType | None:
@@ -52,7 +52,12 @@ def open_lora(source: Any, scale: float | None, options: Mapping[str, Any]) -> L
         )
     if dialect is diffusers and "peft_type" in config and any(map(peft.parse, checkpoint.listing.names)):
         dialect = diffusers if diffusers.has_own_metadata(checkpoint) else peft
-    lora: Lora = dialect.read(checkpoint, config, scale is None)
+    try:
+        lora: Lora = dialect.read(checkpoint, config, True)
+    except FormatError:
+        if scale is None:
+            raise
+        lora = dialect.read(checkpoint, config, False)  # the recorded scale may be all that is wrong
     return replace(lora, side_sources=(stated,) if stated else ()).with_scale(scale)
 
 

@@ -16,7 +16,7 @@ from workbench.lora import form
 from workbench.lora.exporting import Export, commonest, refuse, tidy
 from workbench.lora.form import CONFIG, Lora, Update
 
-WEIGHTS = "adapter_model.safetensors"
+WEIGHTS, OLD_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."
 # A state dict has the adapter's own name, such as "default", after each role.
 _NAME = re.compile(
@@ -171,6 +171,8 @@ def export(lora: Lora) -> Export:
         "fan_in_fan_out": lora.fan_in_fan_out,
         "use_dora": uses_dora,
     }
+    if listed := stated.get("modules_to_save"):  # PEFT looks for each one's tensors, which `select` may have left out
+        config["modules_to_save"] = [key for key in listed if any(str(key) in name for name in lora.whole)] or None
     if has_bias:
         config["lora_bias"] = True
     return Export(tensors, {"format": "pt"}, config, WEIGHTS)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from workbench.analysis.preview import Forecast, forecast
 from workbench.api import store
 from workbench.api.diff import diff
-from workbench.convert import atomic, streaming
+from workbench.convert import atomic, gguf_names, streaming
 from workbench.convert.casting import cast_array
 from workbench.convert.save_target import Target
 from workbench.convert.saving import SavePlan
@@ -39,6 +39,7 @@ FORMATS = {"peft": peft, "mlx": mlx, "gguf": gguf, "ggla": ggla}
 _WRITERS: dict[str, type[Writer]] = {"gguf": GgufWriter, "ggla": GglaWriter}
 _DTYPES = {"ggla": (FLOAT32, FLOAT16), "peft": (FLOAT32, FLOAT16, BFLOAT16, FLOAT64)}
 _USUAL_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
+_SAME_PATHS = ("gemma3n", "llama4")  # multimodal models that MLX and transformers lay out alike
 _HEAD = re.compile(r"(.*\.)?(lm_head|output)")
 
 
@@ -69,7 +70,9 @@ def format_for(path: atomic.PathLike | None, format: str | None, lora: Lora) -> 
 
 def open_base(base: Any) -> Checkpoint:
     """A base model, or its config alone, which is enough for names and row order."""
-    if isinstance(base, Mapping) and not isinstance(base, store.Store) and isinstance(base.get("model_type"), str):
+    if hasattr(base, "model_type") and hasattr(base, "to_dict"):  # transformers' `model.config`
+        base = base.to_dict()
+    if isinstance(base, Mapping) and ("model_type" in base or "num_attention_heads" in base):
         return Checkpoint(Listing.of({}), "config", config=base)
     found = locate(base)[0] if isinstance(base, str | os.PathLike) else None
     if isinstance(found, File) and found.name.endswith("config.json"):
@@ -104,7 +107,24 @@ def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[Save
     plan.add_weights(written, "", export.file or target.path.name, None)
     if export.config is not None:
         plan.files[CONFIG] = Layout.of_bytes(f"{to_json(export.config, 2)}\n".encode())
+        plan.stale += _earlier_weights(target.folder, export.file)
     return plan, written
+
+
+def _earlier_weights(folder: Path, written: str) -> list[str]:
+    """The weights of the adapter that a save replaces. Left behind, they would be loaded with the new one's config."""
+    if (folder / CONFIG).exists():
+        return [
+            name
+            for name in (peft.WEIGHTS, peft.OLD_WEIGHTS, mlx.WEIGHTS)
+            if name != written and (folder / name).exists()
+        ]
+    if (folder / "config.json").exists():
+        raise ArgumentError(
+            f"{folder} holds a model, and transformers would take it for an adapter once {CONFIG} is in it. "
+            "Give the adapter a folder of its own."
+        )
+    return []
 
 
 def _without_frozen_copies(lora: Lora, base: Checkpoint | None) -> Lora:
@@ -137,7 +157,10 @@ def _in_terms_of(format: str, lora: Lora, base: Checkpoint | None, request: Requ
     to_gguf = format in _WRITERS
     if format != "peft" and lora.dialect in ("kohya", "diffusers"):
         raise ArgumentError(f"{lora.title} is for a diffusion model, which {format} adapters are not. Save it as peft.")
-    lora = replace(lora, architecture=request.architecture or lora.architecture)
+    if request.architecture:  # "Mistral" is llama there
+        lora = replace(
+            lora, architecture=gguf_names.architecture_for({"model_type": str(request.architecture).lower()})
+        )
     architecture = naming.architecture_for(lora, base)
     if architecture is None and any(map(CONV1D.fullmatch, lora.updates)) and lora.fan_in_fan_out:
         architecture = "gpt2"
@@ -149,20 +172,35 @@ def _in_terms_of(format: str, lora: Lora, base: Checkpoint | None, request: Requ
             "the file: pass base= or architecture=."
         )
     if not to_gguf:
-        lora = _with_gpt2_paths(lora, format)
+        lora = _with_multimodal_paths(_with_gpt2_paths(lora, format), format, architecture)
     return replace(lora, architecture=architecture or "llama")
 
 
 def _with_gpt2_paths(lora: Lora, format: str) -> Lora:
-    """GPT-2 is the one common model whose blocks MLX and transformers keep under different names."""
+    """GPT-2 is the one common text model whose blocks MLX and transformers keep under different names."""
     old, new = ("transformer.", "model.") if format == "mlx" else ("model.", "transformer.")
     from_mlx = lora.dialect == "mlx" and any(
         name.startswith("model.h.") for name in filter(CONV1D.fullmatch, lora.updates)
     )
     if not (lora.fan_in_fan_out if format == "mlx" else from_mlx):
         return lora
-    updates = {re.sub(f"^{re.escape(old)}", new, name): update for name, update in lora.updates.items()}
-    return replace(lora, updates=updates, fan_in_fan_out=True)
+    return replace(_moved(lora, old, new), fan_in_fan_out=True)
+
+
+def _with_multimodal_paths(lora: Lora, format: str, architecture: str | None) -> Lora:
+    """MLX has the language model around its `model` and its head. transformers has it inside."""
+    paths = [("model.language_model.", "language_model.model."), ("lm_head", "language_model.lm_head")]
+    if format == "peft":
+        paths = [(new, old) for old, new in paths]
+    crosses = (format == "mlx") != (lora.dialect == "mlx") and architecture not in _SAME_PATHS
+    if crosses and any(name.startswith(paths[0][0]) for name in lora.updates):
+        for old, new in paths:
+            lora = _moved(lora, old, new)
+    return lora
+
+
+def _moved(lora: Lora, old: str, new: str) -> Lora:
+    return replace(lora, updates={re.sub(f"^{re.escape(old)}", new, name): each for name, each in lora.updates.items()})
 
 
 def _refuse_other_tying(format: str, lora: Lora, base: Checkpoint | None) -> None:
@@ -171,14 +209,13 @@ def _refuse_other_tying(format: str, lora: Lora, base: Checkpoint | None) -> Non
     head = [name for name in lora.updates if _HEAD.fullmatch(name)]
     if format == lora.dialect or not (table or head):
         return
-    if base is None:
+    ends = find_ends(base) if base else None
+    tied = ends.tied if ends else base and base.config.get("tie_word_embeddings")
+    if tied is None:
         warn(
             f"{(table or head)[0]} is adapted. If the model's head is tied to its embedding, {format} gives that "
-            "another effect. Pass base= to have it checked."
+            "another effect. Pass base=, with its weights, to have it checked."
         )
-        return
-    ends = find_ends(base)
-    tied = ends.tied if ends else base.config.get("tie_word_embeddings")
     keeps_effect = {"peft": not (table and lora.adapts_tied_head), "mlx": not head and lora.adapts_tied_head}
     if tied and not keeps_effect.get(format):
         raise ArgumentError(
