@@ -175,3 +175,8 @@ def test_displays_are_bounded_and_names_stay_text():
     assert "\x1b" not in repr(adapter)
     with pytest.raises(wb.WorkbenchError, match="Did you mean"):
         wb.lora.open(mlx_names(factors()), 1).delta(Q[:-1])
+
+
+def test_a_rank_written_as_text_is_not_blamed_on_another_run(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="the rank as '4', and a number is needed"):
+        wb.lora.open(write_peft(tmp_path, factors([Q]), r="4"))

@@ -137,7 +137,7 @@ def stated_number(value: Any, what: str, where: str) -> float:
 
 
 def require_rank(module: str, update: Update, stated: object) -> None:
-    if stated != update.rank:
+    if stated_number(stated, "the rank", CONFIG) != update.rank:
         raise FormatError(
             f"{module!r:.300} has rank {update.rank:,}, but {CONFIG} gives it rank {stated!r:.60}. The two come from "
             "different runs: use the config that was saved with these weights, or pass scale=."
