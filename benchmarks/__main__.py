@@ -2,7 +2,10 @@
 
 import argparse
 import importlib
+import pickle
 import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -32,7 +35,13 @@ def row(result: Result) -> list[str]:
     ]
 
 
-def main() -> None:
+def run_area(area: str, arguments: argparse.Namespace) -> None:
+    for case in importlib.import_module(f"benchmarks.bench_{area}").cases(Inputs(arguments.data, arguments.scale)):
+        if re.search(arguments.only, case.name):
+            print("|", " | ".join(row(measure(case, arguments.runs))), "|", flush=True)
+
+
+def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("areas", nargs="*", help=f"any of {', '.join(AREAS)}; all by default")
     parser.add_argument("--only", default="", help="a regular expression that a job's name must contain")
@@ -40,14 +49,16 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="shrink the inputs; the targets are for 1")
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "workbench-benchmarks"))
     arguments = parser.parse_args()
-    inputs = Inputs(arguments.data, arguments.scale)
 
     print("| Job | Ours (ms) | Peer | Peer (ms) | Ratio | Target | Reading (ms) | Peak (MB) |")
-    print("|---|--:|---|--:|--:|---|--:|--:|")
+    print("|---|--:|---|--:|--:|---|--:|--:|", flush=True)
+    failed = 0
     for area in arguments.areas or AREAS:
-        for case in importlib.import_module(f"benchmarks.bench_{area}").cases(inputs):
-            if re.search(arguments.only, case.name):
-                print("|", " | ".join(row(measure(case, arguments.runs))), "|", flush=True)
+        # A process for each area, so that one peer's threads and memory do not weigh on the next.
+        child = "import pickle, sys, benchmarks.__main__ as m; m.run_area(*pickle.load(sys.stdin.buffer))"
+        failed |= subprocess.run([sys.executable, "-c", child], input=pickle.dumps((area, arguments))).returncode
+    return failed
 
 
-main()
+if __name__ == "__main__":
+    sys.exit(main())

@@ -187,6 +187,13 @@ def _open_notebook(chromium, jupyterlab):
 
 
 @pytest.fixture
+def tmp_path(tmp_path):
+    """Open to the kernel, which WORKBENCH_COMMAND may run as another user."""
+    tmp_path.chmod(0o777)
+    return tmp_path
+
+
+@pytest.fixture
 def notebook(_open_notebook):
     _open_notebook.clear()
     yield _open_notebook
