@@ -58,6 +58,6 @@ def cases(inputs):
             same_stats,
             [path],
         )
-        # One block of the largest task's size makes one task, which reads nothing.
+        # One block of the usual task's size makes one task, which reads nothing.
         jobs = [Job((zeros((TASKS, 64 << 20), UINT8),), tile=(1, 64 << 20))]
         yield Case(f"{TASKS} empty tasks on two Dask workers", lambda: scan(jobs, nothing, executor=client))

@@ -22,6 +22,7 @@ from workbench.axera.layout import EMBEDDINGS_BIN, SIDE_FILES
 def install(folder, chip="AX650N", version="0.1.3", cmm_kb=None, cards=None):
     """Write the stand-in into a folder, and give the `env=` with which a worker finds it."""
     (proc := folder / "proc").mkdir(parents=True)
+    proc.chmod(0o777)  # the worker writes here, and may be another user's
     (proc / "chip_type").write_text(f"{chip}_CHIP\n")
     (proc / "version").write_text("Ax_Version V3.6.2_20250603154858\n")
     shutil.copy(standin_axengine.__file__, folder / "axengine.py")

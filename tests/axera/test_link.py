@@ -104,7 +104,8 @@ def test_the_worker_ends_with_the_kernel(tmp_path):
     code = f"import workbench as wb; d = wb.axera.connect(env={env}); print(d.info.pid, flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as kernel:
         worker = psutil.Process(int(kernel.stdout.readline()))
-        assert worker.net_connections("all") == []
+        sockets = getattr(worker, "net_connections", None) or worker.connections  # its name before psutil 6
+        assert sockets("all") == []
         kernel.kill()
     assert_gone([worker])
 

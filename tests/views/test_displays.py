@@ -145,6 +145,7 @@ def test_odd_tensors_show_and_plot_with_their_names_as_text(name):
     for page in (Page(store), Page(store[name])):
         assert name in page.text and not page.tags & {"img", "script"}
     with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", r"'\w+' deprecated - use|'\w+' argument is deprecated")  # matplotlib 3.10.0's
         store[name].plot().savefig(io.BytesIO(), dpi=30)
 
 

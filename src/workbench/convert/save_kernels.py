@@ -70,11 +70,13 @@ def to_float32(data: Array, out: Array) -> None:
 @kernel
 def to_small_float(data: Array, table: Array, out: Array) -> Any:
     """`table` has the code for each bfloat16. Dropped bits stick to the last one, so nothing is rounded twice."""
-    top = np.int32(0)
+    top, keys = np.int32(0), np.empty(data.size, np.uint16)
     for i in range(data.size):
         bits = float_bits(to_float(data[i]))
         top = larger(top, np.int32(bits & 0x7FFFFFFF))
-        out[i] = table[np.uint16(bits >> 16 | (bits & 0xFFFF != 0))]
+        keys[i] = np.uint16(bits >> 16 | (bits & 0xFFFF != 0))
+    for i in range(data.size):  # apart, since a look-up would keep the loop above from vectorising
+        out[i] = table[keys[i]]
     return top
 
 

@@ -23,7 +23,7 @@ from workbench.core.arrays import LazyArray, tile_by_strides
 from workbench.core.dtypes import Array
 from workbench.core.errors import UnreadableError
 from workbench.core.listing import Listing, Pack, objects, repeated
-from workbench.core.scan import BLOCK_BYTES, ExecutorLike, Job, block_tile, scan
+from workbench.core.scan import BLOCK_BYTES, REMOTE_BLOCK_BYTES, ExecutorLike, Job, block_tile, scan
 from workbench.core.stored import StoredArray
 from workbench.core.tiles import Box, Shape
 
@@ -185,7 +185,9 @@ def _array_job(array: LazyArray, path: str, offset: int) -> Job:
     sources, shape = array.sources(), array.shape
     leaves = tuple(array.leaves())
     widest = max((array, *leaves), key=lambda part: part.dtype.carrier.itemsize)
-    values = prod(block_tile((widest,), any(source.remote for source in sources)))
+    values = prod(
+        block_tile((widest,), REMOTE_BLOCK_BYTES if any(source.remote for source in sources) else BLOCK_BYTES)
+    )
     tile = array.tile(max(values, 1 << 18))
     if tile == tiles.row_major_tile(shape, prod(tile)) and prod(tile) < array.size:
         return Job((array,), _Whole(path, offset), _whole_blocks(tile, unit))

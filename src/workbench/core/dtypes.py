@@ -237,10 +237,10 @@ def get(spec: object) -> DType:
     """The dtype for a name ("bfloat16", "bf16", "Q4_K") or for a NumPy, ml_dtypes or torch type."""
     if isinstance(spec, DType):
         return spec
-    try:
+    if isinstance(spec, type) and spec.__subclasses__() and spec.__module__ == "numpy":  # such as np.floating
+        name = spec.__name__
+    else:
         name = np.dtype(spec).name if isinstance(spec, type | np.dtype) else str(spec).removeprefix("torch.")
-    except TypeError:  # an abstract type, such as np.floating
-        name = getattr(spec, "__name__", "")
     if name.strip() in ("f4", "i8", "u8"):
         raise ArgumentError(
             f"Dtype {name!r} is ambiguous: {np.dtype(name.strip())} to NumPy, and {_ALIASES[name.strip()]} "

@@ -20,8 +20,9 @@ Partial = TypeVar("Partial")
 ExecutorLike = Any  # None for the default threads, a concurrent.futures.Executor, or a Dask client
 
 BLOCK_BYTES = 2 << 20  # smaller blocks fit a nearer cache, but lose more to Python's overhead
-_REMOTE_BLOCK_BYTES = 4 << 20
-_SMALLEST_TASK, _LARGEST_TASK, _TASKS_A_SCAN = 4 << 20, 64 << 20, 48
+REMOTE_BLOCK_BYTES = 4 << 20
+_SMALLEST_TASK, _USUAL_TASK = 4 << 20, 64 << 20
+_FEWEST_TASKS, _MOST_TASKS = 48, 2000  # enough to share out, and few enough for a cluster's scheduler
 _JOB_BYTES = 64 << 10  # the cost of starting a job, as bytes that could be scanned meanwhile
 _MOST_THREADS = 16  # beyond this the GIL is the limit, and memory would pass its bound
 _REMOTE_THREADS = 8
@@ -92,7 +93,8 @@ def scan(
     remote = any(source.remote for found in sources for source in found)
     sizes = [sum(array.size * array.dtype.carrier.itemsize for array in job.arrays) for job in jobs]
     total = sum(sizes)
-    target = min(max((total + _JOB_BYTES * len(jobs)) // _TASKS_A_SCAN, _SMALLEST_TASK), _LARGEST_TASK)
+    work = total + _JOB_BYTES * len(jobs)
+    target = max(_SMALLEST_TASK, min(work // _FEWEST_TASKS, _USUAL_TASK), work // _MOST_TASKS)
 
     def tasks() -> Iterator[_Task[Partial]]:
         pieces: list[_Piece] = []
@@ -100,7 +102,7 @@ def scan(
         for number, (job, size) in enumerate(zip(jobs, sizes, strict=True)):
             if not size:
                 continue
-            tile = job.tile or block_tile(job.arrays, remote)
+            tile = job.tile or block_tile(job.arrays, REMOTE_BLOCK_BYTES if remote else BLOCK_BYTES)
             count = tiles.count_boxes(job.arrays[0].shape, tile)
             in_order = any(source.sequential for source in sources[number])
             step = count if in_order else max(1, target * count // size)
@@ -116,8 +118,8 @@ def scan(
             yield _Task(kernel, merge, pieces, nbytes)
 
     threads = min(max(usable_cores(), _REMOTE_THREADS * remote), most_threads)
-    if total + _JOB_BYTES * len(jobs) <= _SMALLEST_TASK and not remote:
-        threads = 0  # starting threads would take longer than the work
+    if total <= max(_SMALLEST_TASK // 2, _JOB_BYTES * len(jobs)) and not remote:
+        threads = 0  # too little work to start threads for, or pieces so small that they would only contend for the GIL
     results: list[Any] = [None] * len(jobs)
     with Progress(label, total) as progress, ExitStack() as cleanup:
         for partials in _run(tasks(), executor, threads, progress, cleanup):
@@ -126,10 +128,10 @@ def scan(
     return results
 
 
-def block_tile(arrays: tuple[LazyArray, ...], remote: bool = False) -> Shape:
-    """The tile that a scan picks for arrays of one shape."""
+def block_tile(arrays: tuple[LazyArray, ...], nbytes: int) -> Shape:
+    """A tile of about `nbytes` from each of several arrays of one shape."""
     itemsize = max(2, *(array.dtype.carrier.itemsize for array in arrays))
-    values = (_REMOTE_BLOCK_BYTES if remote else BLOCK_BYTES) // itemsize
+    values = nbytes // itemsize
     return arrays[0].tile(values) if len(arrays) == 1 else shared_tile(arrays, values)
 
 
@@ -139,7 +141,9 @@ def _run(
     """Each task's results, in order. Only a few tasks are in flight, so finished ones cannot pile up."""
     stop = None
     if executor is None and not threads:
-        yield from (task.run() for task in tasks)
+        for task in tasks:
+            yield task.run()
+            progress.advance(task.nbytes)
         return
     if executor is None:
         executor, stop, window = ThreadPoolExecutor(threads, "workbench"), threading.Event(), 3 * threads

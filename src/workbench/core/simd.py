@@ -83,6 +83,26 @@ def to_float(_: Any, value: Any) -> Any:
     return types.float32(value), build
 
 
+@intrinsic
+def is_bfloat16(_: Any, data: Any) -> Any:
+    """Whether an array from `kernel_input` holds bfloat16. It is known when the kernel is compiled."""
+    return types.boolean(data), lambda context, *_: context.get_constant(types.boolean, data.dtype == types.uint16)
+
+
+@intrinsic
+def bfloat16_pair(_: Any, data: Any, index: Any) -> Any:
+    """Two neighbours from one 32-bit load: a shift and a mask, which is half the work of `to_float` on each."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        start = builder.gep(context.make_array(data)(context, builder, arguments[0]).data, [arguments[1]])
+        bits = builder.load(builder.bitcast(start, word.as_pointer()), align=2)
+        halves = builder.shl(bits, word(16)), builder.and_(bits, word(-0x10000))
+        return context.make_tuple(builder, signature.return_type, [builder.bitcast(h, ir.FloatType()) for h in halves])
+
+    return types.UniTuple(types.float32, 2)(data, index), build
+
+
 def _half_by_arithmetic(half: Any) -> Any:
     """For processors with no float16 instruction, where LLVM would call a library that Numba lacks."""
     magnitude = half & 0x7FFF

@@ -59,13 +59,21 @@ def _singular_values(updates: Sequence[Update], executor: ExecutorLike) -> Itera
         factors = [factor for update in batch for factor in (update.a, layout.transpose(update.b))]
         jobs = [Job((factor,), tile=(factor.shape[0], _BLOCK_VALUES // factor.shape[0])) for factor in factors]
         grams = scan(jobs, _gram, iadd, executor=executor, label="Measuring updates", most_threads=8)
-        for update, of_a, of_b in zip(batch, grams[0::2], grams[1::2], strict=True):
-            assert of_a is not None and of_b is not None
-            count, scale = min(update.rank, *update.shape), 1 if update.scale is None else abs(update.scale)
-            if np.isfinite(of_a).all() and np.isfinite(of_b).all():
-                yield scale * np.linalg.svd(_root(of_b).T @ _root(of_a), compute_uv=False)[:count]
-            else:
-                yield np.full(count, np.nan)
+        ranks, spectra = np.array([update.rank for update in batch]), {}
+        for rank in np.unique(ranks):
+            members = np.flatnonzero(ranks == rank).tolist()
+            of_a, of_b = (np.array([grams[2 * member + side] for member in members]) for side in (0, 1))
+            spectra.update(zip(members, _of_products(of_a, of_b), strict=True))
+        for member, update in enumerate(batch):
+            yield spectra[member][: min(update.shape)] * (1 if update.scale is None else abs(update.scale))
+
+
+def _of_products(of_a: Array, of_b: Array) -> Array:
+    """The singular values of each B·A, from stacks of the two Gram matrices; NaN where those are not finite."""
+    sound = np.isfinite(of_a).all(axis=(1, 2)) & np.isfinite(of_b).all(axis=(1, 2))
+    spectra = np.full(of_a.shape[:2], np.nan)
+    spectra[sound] = np.linalg.svd(_roots(of_b[sound]).mT @ _roots(of_a[sound]), compute_uv=False)
+    return spectra
 
 
 def _gram(job: Job, box: Box) -> Array:
@@ -74,7 +82,10 @@ def _gram(job: Job, box: Box) -> Array:
         return np.asarray(block @ block.T)
 
 
-def _root(gram: Array) -> Array:
-    """R with R·Rᵀ = `gram`, also where that is singular, as for an untrained B."""
-    values, vectors = np.linalg.eigh(gram)
-    return np.asarray(vectors * np.sqrt(values.clip(min=0)))
+def _roots(grams: Array) -> Array:
+    """For each Gram matrix, R with R·Rᵀ equal to it."""
+    try:
+        return np.linalg.cholesky(grams)
+    except np.linalg.LinAlgError:  # one is singular, as for an untrained B
+        values, vectors = np.linalg.eigh(grams)
+        return vectors * np.sqrt(values.clip(min=0))[:, None]
