@@ -59,7 +59,8 @@ def _singular_values(updates: Sequence[Update], executor: ExecutorLike) -> Itera
         factors = [factor for update in batch for factor in (update.a, layout.transpose(update.b))]
         jobs = [Job((factor,), tile=(factor.shape[0], _BLOCK_VALUES // factor.shape[0])) for factor in factors]
         grams = scan(jobs, _gram, iadd, executor=executor, label="Measuring updates", most_threads=8)
-        ranks, spectra = np.array([update.rank for update in batch]), {}
+        ranks = np.array([update.rank for update in batch])
+        spectra: dict[int, Array] = {}
         for rank in np.unique(ranks):
             members = np.flatnonzero(ranks == rank).tolist()
             of_a, of_b = (np.array([grams[2 * member + side] for member in members]) for side in (0, 1))
