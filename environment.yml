@@ -21,7 +21,7 @@ dependencies:
   - requests
   - safetensors
   - sentencepiece
-  - tokenizers
+  - tokenizers<1
   - tqdm
   - pip
   - pip:
