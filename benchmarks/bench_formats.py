@@ -2,18 +2,27 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from typing import NamedTuple
 
+import gguf
 import numpy as np
 import onnx
+import orbax.checkpoint as ocp
 import pandas as pd
 import torch
+import torch.distributed.checkpoint as dcp
+from flax import serialization
 from safetensors.torch import load_file
 
 import workbench as wb
 from benchmarks.bench_core import same_stats
+from benchmarks.bench_gguf import peer_shapes as gguf_shapes
 from benchmarks.harness import Case, command, python
+from tests.models.llama_gguf import finish
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 
 def shapes(path):
@@ -43,14 +52,97 @@ def stats_of(arrays):
     return pd.DataFrame.from_dict(rows, "index", columns=["min", "max", "mean", "norm", "zeros"])
 
 
-def listing(name, path, peer, peer_name, target=2):
-    return Case(f"List {name}", lambda: shapes(path), lambda: peer(path), peer_name, same_shapes, target=target)
+def write_onnx(path, arrays):
+    tensors = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "weights", [], [], tensors)), path)
 
 
-def statistics(name, path, load, peer_name, target=2):
-    reads = [path] if path.is_file() else []
-    ours, peer = (lambda: wb.open(path).stats()), (lambda: stats_of(load(path).items()))
-    return Case(f"Statistics, {name}", ours, peer, f"{peer_name}, then torch", same_stats, reads, target)
+def onnx_shapes(path):
+    return {tensor.name: tuple(tensor.dims) for tensor in onnx.load(path).graph.initializer}
+
+
+def onnx_arrays(path):
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
+
+
+def write_gguf(path, arrays):
+    writer = gguf.GGUFWriter(path, "llama")
+    for name, array in arrays.items():
+        writer.add_tensor(name, array)
+    finish(writer)
+
+
+def gguf_arrays(path):
+    return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+
+
+def distributed_shapes(path):
+    described = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    return {name: tuple(item.size) for name, item in described.items()}
+
+
+def distributed_arrays(path):
+    state = {name: torch.empty(shape) for name, shape in distributed_shapes(path).items()}
+    dcp.load(state, checkpoint_id=path)
+    return state
+
+
+class Library(NamedTuple):
+    """A format's own library: how it writes arrays, loads them, and lists them if it can do so without loading."""
+
+    format: str
+    suffix: str
+    name: str
+    write: Callable
+    load: Callable
+    list: Callable | None = None
+
+    def shapes(self, path):
+        return self.list(path) if self.list else shapes_of(self.load(path))
+
+
+CHECKPOINTER = ocp.PyTreeCheckpointer()
+PYTORCH = Library(
+    "PyTorch zip", "pt", "torch.load", lambda path, arrays: torch.save(wb.open(arrays).to_torch(), path), torch_load
+)
+LIBRARIES = (
+    PYTORCH,
+    Library(
+        "torch distributed",
+        "dcp",
+        "torch.distributed",
+        lambda path, arrays: dcp.save(wb.open(arrays).to_torch(), checkpoint_id=path),
+        distributed_arrays,
+        distributed_shapes,
+    ),
+    Library("stored .npz", "npz", "numpy.load", lambda path, arrays: np.savez(path, **arrays), np.load),
+    Library("deflated .npz", "z.npz", "numpy.load", lambda path, arrays: np.savez_compressed(path, **arrays), np.load),
+    Library("GGUF", "gguf", "GGUFReader", write_gguf, gguf_arrays, gguf_shapes),
+    Library("ONNX", "onnx", "onnx.load", write_onnx, onnx_arrays, onnx_shapes),
+    Library(
+        "Flax msgpack",
+        "msgpack",
+        "msgpack_restore",
+        lambda path, arrays: path.write_bytes(serialization.msgpack_serialize(arrays)),
+        lambda path: serialization.msgpack_restore(path.read_bytes()),
+    ),
+    Library(
+        "Orbax",
+        "orbax",
+        "Orbax",
+        lambda path, arrays: CHECKPOINTER.save(path, arrays, force=True),
+        CHECKPOINTER.restore,
+        lambda path: shapes_of(CHECKPOINTER.metadata(path).item_metadata.tree),
+    ),
+)
+
+
+def list_and_scan(library, size, path, list_target=2):
+    name, reads = f"{library.format}, {size}", [path] if path.is_file() else []
+    ours, peer = (lambda: shapes(path)), (lambda: library.shapes(path))
+    yield Case(f"List {name}", ours, peer, library.name, same_shapes, target=list_target)
+    ours, peer = (lambda: wb.open(path).stats()), (lambda: stats_of(library.load(path).items()))
+    yield Case(f"Statistics, {name}", ours, peer, f"{library.name}, then torch", same_stats, reads, 2)
 
 
 def cases(inputs):
@@ -58,14 +150,23 @@ def cases(inputs):
         """250 MB, since most of these peers hold several copies in memory."""
         return {name: array[: max(1, len(array) // 4)] for name, array in inputs.weights("float32").items()}
 
+    def small():
+        """As many tensors as a model of 32 layers has."""
+        values = np.random.default_rng(0).standard_normal((300, 64, 64), np.float32)
+        return {f"model.layers.{n // 10}.part{n % 10}.weight": array for n, array in enumerate(values)}
+
+    def made(library, arrays):
+        name = f"{arrays.__name__}.{library.suffix}"
+        return inputs.made(name, lambda path: library.write(path.absolute(), arrays())).absolute()
+
     def write_many(path):
         torch.save({name: tensor.clone() for name, tensor in load_file(inputs.many()).items()}, path)
 
-    many = inputs.made("many.pt", write_many)
-    yield listing("PyTorch zip, 90,000 tensors", many, lambda path: shapes_of(torch_load(path)), "torch.load", 5)
-    yield statistics("PyTorch zip, 90,000 tiny tensors", many, torch_load, "torch.load")
-    large = inputs.made("quarter.pt", lambda path: torch.save(wb.open(quarter()).to_torch(), path))
-    yield statistics("PyTorch zip, 250 MB", large, torch_load, "torch.load")
+    yield from list_and_scan(PYTORCH, "90,000 tiny tensors", inputs.made("many.pt", write_many), 5)
+    for library in LIBRARIES:
+        yield from list_and_scan(library, "300 tensors in 5 MB", made(library, small))
+        yield from list_and_scan(library, "250 MB", made(library, quarter))
+    large = made(PYTORCH, quarter)
     yield Case(
         "Command line: check a PyTorch zip",
         lambda: command("check", large),
@@ -74,44 +175,3 @@ def cases(inputs):
         target=2,
         own_process=True,
     )
-
-    for kind, save in (("stored", np.savez), ("deflated", np.savez_compressed)):
-        path = inputs.made(f"{kind}.npz", lambda path, save=save: save(path, **quarter()))
-        yield listing(f"{kind} .npz, 250 MB", path, lambda path: shapes_of(np.load(path)), "numpy.load")
-        yield statistics(f"{kind} .npz, 250 MB", path, np.load, "numpy.load")
-
-    def write_onnx(path):
-        tensors = [onnx.numpy_helper.from_array(array, name) for name, array in quarter().items()]
-        onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "weights", [], [], tensors)), path)
-
-    def onnx_shapes(path):
-        return {tensor.name: tuple(tensor.dims) for tensor in onnx.load(path).graph.initializer}
-
-    def onnx_arrays(path):
-        return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
-
-    path = inputs.made("quarter.onnx", write_onnx)
-    yield listing("ONNX, 250 MB", path, onnx_shapes, "onnx.load")
-    yield statistics("ONNX, 250 MB", path, onnx_arrays, "onnx.load")
-    yield from jax_cases(inputs, quarter)
-
-
-def jax_cases(inputs, weights):
-    import orbax.checkpoint as ocp
-    from flax import serialization
-
-    def restore(path):
-        return serialization.msgpack_restore(path.read_bytes())
-
-    path = inputs.made("quarter.msgpack", lambda path: path.write_bytes(serialization.msgpack_serialize(weights())))
-    yield listing("Flax msgpack, 250 MB", path, lambda path: shapes_of(restore(path)), "msgpack_restore")
-    yield statistics("Flax msgpack, 250 MB", path, restore, "msgpack_restore")
-
-    def orbax_shapes(path):
-        return shapes_of(checkpointer.metadata(path).item_metadata.tree)
-
-    checkpointer = ocp.PyTreeCheckpointer()
-    path = inputs.made("quarter.orbax", lambda path: checkpointer.save(path.absolute(), weights(), force=True))
-    yield listing("Orbax, 250 MB", path.absolute(), orbax_shapes, "Orbax's metadata")
-    # Both sides spend their time in tensorstore's zstd decoder.
-    yield statistics("Orbax, 250 MB", path.absolute(), checkpointer.restore, "Orbax's restore", None)

@@ -1,11 +1,12 @@
 """Byte sources that are part of another: a plain range, a deflated one, and values out of a header."""
 
 import threading
-import zlib
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from uuid import uuid4
+
+from zlib_ng import zlib_ng  # a third faster than zlib at inflating, and three times at CRCs
 
 from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource, MemorySource, reading
@@ -64,7 +65,9 @@ class _Cursors:
         with self._lock:
             marks, ends = self._streams.get(stream) or ({}, ())
             usable = [cursor for cursor in (*marks.values(), *ends) if cursor.position <= position]
-        return max(usable, key=lambda cursor: cursor.position) if usable else _Cursor(0, 0, 0, zlib.decompressobj(-15))
+        return (
+            max(usable, key=lambda cursor: cursor.position) if usable else _Cursor(0, 0, 0, zlib_ng.decompressobj(-15))
+        )
 
     def keep(self, stream: str, cursor: _Cursor, is_mark: bool) -> None:
         with self._lock:
@@ -119,12 +122,12 @@ class Inflated(ByteSource):
                 stop = min(offset if position < offset else end, position - position % spacing + spacing)
                 try:
                     data = inflater.decompress(pending, min(stop - position, _OUTPUT_BYTES))
-                except zlib.error as error:
+                except zlib_ng.error as error:
                     raise self._damaged(str(error)) from None
                 if not data and (inflater.eof or not pending):
                     raise self._damaged(f"it ends after {position:,} of {self.size:,} bytes")
                 packed_position += len(pending) - len(inflater.unconsumed_tail)
-                pending, crc = inflater.unconsumed_tail, zlib.crc32(data, crc)
+                pending, crc = inflater.unconsumed_tail, zlib_ng.crc32(data, crc)
                 if position >= offset:
                     buffer[position - offset : position - offset + len(data)] = data
                 position += len(data)
