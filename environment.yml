@@ -14,6 +14,7 @@ dependencies:
   - matplotlib-base
   - ml_dtypes
   - msgspec
+  - python-zlib-ng
   - numba
   - numpy
   - pandas

@@ -28,6 +28,10 @@ class LazyArray(ABC):
     def read(self, box: Box) -> Array:
         """A block in `dtype.carrier`, with any strides. It may be a view of a user's array: never write to it."""
 
+    def read_into(self, box: Box, out: Array) -> bool:
+        """Read a block straight into `out`, in the carrier. False, with nothing done, where that saves no copy."""
+        return False
+
     def tile(self, values: int) -> Shape:
         """The shape of a block of about `values` values that is cheap to read."""
         return tiles.row_major_tile(self.shape, values)
@@ -52,6 +56,10 @@ class LazyArray(ABC):
     def why_unreadable(self) -> str:
         """Why the values cannot be had, or "" where they can."""
         return self.dtype.why_unreadable or next(filter(None, (part.why_unreadable for part in self.parts)), "")
+
+    @property
+    def remote(self) -> bool:
+        return any(source.remote for source in self.sources())
 
     def leaves(self) -> Iterator["LazyArray"]:
         """The arrays at the bottom of this one, which read bytes or memory."""

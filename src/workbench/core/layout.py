@@ -106,8 +106,7 @@ class _Cropped(LazyArray):
         self.parts, self.box, self.dtype, self.shape = (base,), box, base.dtype.decoded, tiles.extents(box)
 
     def read(self, box: Box) -> Array:
-        pairs = zip(self.box, box, strict=True)
-        return self.parts[0].read(tuple(slice(at.start + side.start, at.start + side.stop) for at, side in pairs))
+        return self.parts[0].read(tiles.within(self.box, box))
 
     def tile(self, values: int) -> Shape:
         return _clipped(self.parts[0].tile(values), self.shape)

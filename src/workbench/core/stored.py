@@ -37,6 +37,11 @@ class StoredArray(LazyArray):
             size == 1 or given == stride for size, given, stride in zip(shape, self.strides, plain, strict=True)
         )
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the bytes lie as a writer would put them: row-major and little-endian."""
+        return self.row_major and not self.big_endian
+
     def tile(self, values: int) -> Shape:
         unit = self.dtype.block_values
         return tile_by_strides(self.shape, self.strides, max(unit, values - values % unit))
@@ -56,7 +61,7 @@ class StoredArray(LazyArray):
 
     def read_into(self, box: Box, out: Array) -> bool:
         """Read a block straight into `out`. False, with nothing done, unless it is one plain run on both sides."""
-        is_plain = self.row_major and not self.big_endian and self.dtype.block_values == 1
+        is_plain = self.is_plain and self.dtype.block_values == 1
         if not (
             is_plain and tiles.extents(box) == tiles.row_major_tile(self.shape, out.size) and out.flags.c_contiguous
         ):

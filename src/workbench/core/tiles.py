@@ -16,6 +16,11 @@ def extents(box: Box) -> Shape:
     return tuple([side.stop - side.start for side in box])
 
 
+def within(outer: Box, inner: Box) -> Box:
+    """`inner`, which counts from the corner of `outer`, as a box of the whole array."""
+    return tuple([slice(at.start + side.start, at.start + side.stop) for at, side in zip(outer, inner, strict=True)])
+
+
 def row_major_strides(shape: Sequence[int]) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
