@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from workbench.api.store import open as open_store
 from workbench.axera import settings
-from workbench.axera.architecture import Architecture, Tensors
+from workbench.axera.architecture import Architecture
 from workbench.axera.arguments import checked
-from workbench.axera.cpu_layers import Block, Recipe
+from workbench.axera.cpu_layers import Block, Recipe, Weights
+from workbench.axera.cpu_weights import LayerWeights, held
 from workbench.axera.errors import refused
 from workbench.axera.language_model import CPU, LanguageModel
 from workbench.axera.prompts import Prompter
@@ -23,9 +25,10 @@ from workbench.convert import packed
 from workbench.core import indexing
 from workbench.core.arrays import LazyArray
 from workbench.core.errors import ArgumentError
+from workbench.core.scan import usable_cores
 
-_BLOCK_VALUES = 1 << 21
 _MOST_GROUPS = 4096
+_MOST_THREADS = 8  # enough to keep the memory busy
 
 
 def reference(
@@ -41,8 +44,8 @@ def reference(
     """A Llama, Qwen 2 or 3, or Gemma 3 or 4 model on the CPU, run by the same loop as on an NPU.
 
     `context` and `chunk` are as in a compiled model. `dtype="bfloat16"` rounds what passes between layers as an NPU's
-    interface does; the arithmetic is always float32. Up to `memory` bytes of weights are kept in float32, and the
-    rest are read again for each token. A remote store is downloaded first.
+    interface does; the arithmetic is always float32. Up to `memory` bytes of weights are kept, 16-bit ones as they
+    are and others in float32, and the rest are read again for each token. A remote store is downloaded first.
 
     >>> model = wb.axera.reference(wb.example())
     >>> model.place, model.layers, model.logits("the cat").shape
@@ -63,13 +66,15 @@ def reference(
     model = Architecture(packed.dequantize(checkpoint) if packed.detect(checkpoint) else checkpoint)
     prompter = Prompter.find(checkpoint.folder, model.config, tokenizer)
 
-    cache, kind = _WeightCache(memory), dtype_named(dtype)
+    kind, threads = dtype_named(dtype), ThreadPoolExecutor(max(min(usable_cores(), _MOST_THREADS) - 1, 1), "workbench")
+    in_use = held([tensors for _, tensors in (*model.layers, model.post)], memory)
+    weights = [LayerWeights(tensors, threads) for tensors in in_use]
     steps = [(1, context), *((chunk, history) for history in range(0, context if chunk > 1 else 0, chunk))]
     layers = [
-        _LayerGraph(f"layer {index}", recipe, _Weights(tensors, cache), model, width, steps, kind)
-        for index, ((recipe, tensors), width) in enumerate(zip(model.layers, model.widths, strict=True))
+        _LayerGraph(f"layer {index}", recipe, weights[index], model, width, steps, kind)
+        for index, ((recipe, _), width) in enumerate(zip(model.layers, model.widths, strict=True))
     ]
-    post = _PostGraph(model, _Weights(model.post[1], cache), kind)
+    post = _PostGraph(model, weights[-1], kind)
     decoder = Decoder(layers, post, _token_inputs(model), model.windows, model.owners)
     return LanguageModel(_CpuRunner(decoder), decoder.facts(), prompter, checkpoint.name or model.family, CPU)
 
@@ -90,40 +95,6 @@ def _token_inputs(model: Architecture) -> TokenInputs:
     return PerLayerInputs(*embeddings, _rows(table), _floats(projection), _floats(norm), model.eps)
 
 
-class _WeightCache:
-    """Keeps the blocks that come first. Every token uses every weight, so evicting would gain nothing."""
-
-    def __init__(self, room: float) -> None:
-        self._room = room
-        self._blocks: dict[tuple[int, int], Array] = {}
-
-    def block(self, array: LazyArray, start: int, stop: int) -> Array:
-        block = self._blocks.get((id(array), start))
-        if block is None:
-            block = _floats(array, slice(start, stop))
-            if block.nbytes <= self._room or block.ndim == 1:
-                self._blocks[id(array), start] = block
-                self._room -= block.nbytes
-        return block
-
-
-class _Weights:
-    def __init__(self, tensors: Tensors, cache: _WeightCache) -> None:
-        self._tensors, self._cache = tensors, cache
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def vector(self, name: str) -> Array:
-        return self._cache.block(self._tensors[name], 0, self._tensors[name].size)
-
-    def multiply(self, rows: Array, name: str) -> Array:
-        matrix = self._tensors[name]
-        height = max(_BLOCK_VALUES // matrix.shape[1], 1)
-        blocks = (self._cache.block(matrix, start, start + height) for start in range(0, matrix.shape[0], height))
-        return np.concatenate([rows @ block.T for block in blocks], axis=-1)
-
-
 class _LayerGraph:
     """A NumPy layer with the shape groups that Pulsar2 would give it: one for each of `steps`, (rows, history)."""
 
@@ -131,7 +102,7 @@ class _LayerGraph:
         self,
         name: str,
         recipe: Recipe,
-        weights: _Weights,
+        weights: Weights,
         model: Architecture,
         width: int,
         steps: Sequence[tuple[int, int]],
@@ -151,11 +122,12 @@ class _LayerGraph:
     def run(self, feed: Mapping[str, Array], group: int) -> dict[str, Array]:
         """Padding rows, and cache rows that no token sees, are left out of the arithmetic."""
         visible = feed["mask"][0] == 0
-        count, columns = int(visible.any(axis=1).sum()), np.flatnonzero(visible.any(axis=0))
+        count, (columns,) = np.count_nonzero(visible.any(axis=1)), visible.any(axis=0).nonzero()
         used = {name: array[:, :count] for name, array in feed.items()}
-        used["mask"] = used["mask"][:, :, columns]
+        used["mask"] = used["mask"].take(columns, axis=2)
+        history = slice(columns[0], columns[0] + len(columns) - count)  # one run, before this step's own columns
         for name in ("K_cache", "V_cache"):
-            used[name] = feed[name][:, columns if self._shares else columns[:-count]]
+            used[name] = feed[name][:, columns if self._shares else history]
         with np.errstate(all="ignore"):  # NaN from a damaged weight is for `compare` to show
             results = self._block.layer(used)
             outputs = {name: np.zeros(*port) for name, port in self.groups[group].outputs.items()}
@@ -167,7 +139,7 @@ class _LayerGraph:
 class _PostGraph:
     name = "post"
 
-    def __init__(self, model: Architecture, weights: _Weights, dtype: np.dtype[Any]) -> None:
+    def __init__(self, model: Architecture, weights: Weights, dtype: np.dtype[Any]) -> None:
         self._block, self._dtype = Block(model.post[0], weights), dtype
         hidden, logits = (Port((1, 1, size), dtype) for size in (model.hidden, model.vocabulary))
         self.groups = [Group({"input": hidden}, {"output": logits})]

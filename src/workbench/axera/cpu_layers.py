@@ -41,7 +41,8 @@ class Recipe(NamedTuple):
 
 
 def _silu(values: Array) -> Array:
-    return 0.5 * values * (1 + np.tanh(0.5 * values))  # unlike exp, tanh cannot overflow
+    half = 0.5 * values
+    return half * (1 + np.tanh(half))  # unlike exp, tanh cannot overflow
 
 
 def _gelu_tanh(values: Array) -> Array:
@@ -56,6 +57,7 @@ class Block:
 
     def __init__(self, recipe: Recipe, weights: Weights) -> None:
         self._recipe, self._weights = recipe, weights
+        self._frequencies = np.array(recipe.frequencies, np.float32)
 
     def post(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         logits = self._linear(self._norm(feed["input"][0].astype(np.float32), "norm"), "lm_head")
@@ -86,29 +88,30 @@ class Block:
         return product + self._weights.vector(f"{module}.bias") if f"{module}.bias" in self._weights else product
 
     def _norm(self, values: Array, module: str | None) -> Array:
-        normed = values * (np.mean(np.square(values), axis=-1, keepdims=True) + self._recipe.eps) ** -0.5
+        normed = values / np.sqrt((values * values).sum(-1, keepdims=True) / values.shape[-1] + self._recipe.eps)
         return normed * (self._weights.vector(f"{module}.weight") + self._recipe.norm_offset) if module else normed
 
     def _heads(self, rows: Array) -> Array:
         return rows.reshape(len(rows), rows.shape[-1] // self._recipe.head_size, self._recipe.head_size)
 
-    def _rotated(self, heads: Array, positions: Array, norm: str) -> Array:
+    def _rotated(self, heads: Array, turns: tuple[Array, Array], norm: str) -> Array:
         heads = self._norm(heads, norm) if f"{norm}.weight" in self._weights else heads
-        angles = positions.astype(np.float32)[:, None, None] * np.array(self._recipe.frequencies, np.float32)
-        cos, sin = np.cos(angles) * self._recipe.rotary_scale, np.sin(angles) * self._recipe.rotary_scale
-        first, second = np.split(heads, 2, axis=-1)
+        (cos, sin), half = turns, len(self._frequencies)
+        first, second = heads[..., :half], heads[..., half:]
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
     def _attention(self, normed: Array, feed: Mapping[str, Array]) -> tuple[Array, Array, Array]:
         recipe, count = self._recipe, len(normed)
-        positions, mask = feed["indices"][0], feed["mask"][0].astype(np.float32)
-        queries = self._rotated(self._heads(self._linear(normed, "self_attn.q_proj")), positions, "self_attn.q_norm")
+        angles = feed["indices"][0].astype(np.float32)[:, None, None] * self._frequencies
+        turns = np.cos(angles) * recipe.rotary_scale, np.sin(angles) * recipe.rotary_scale
+        mask = feed["mask"][0].astype(np.float32, copy=False)
+        queries = self._rotated(self._heads(self._linear(normed, "self_attn.q_proj")), turns, "self_attn.q_norm")
         keys, values = (feed[name][0].astype(np.float32, copy=False) for name in ("K_cache", "V_cache"))
         if not recipe.shares_cache:
             new_keys = new_values = self._heads(self._linear(normed, "self_attn.k_proj"))
             if "self_attn.v_proj.weight" in self._weights:  # the larger Gemma 4 models use one projection for both
                 new_values = self._heads(self._linear(normed, "self_attn.v_proj"))
-            new_keys = self._rotated(new_keys, positions, "self_attn.k_norm").reshape(count, -1)
+            new_keys = self._rotated(new_keys, turns, "self_attn.k_norm").reshape(count, -1)
             new_values = (self._norm(new_values, None) if recipe.norms_values else new_values).reshape(count, -1)
             has_history = mask.shape[-1] > count  # otherwise the caches are placeholders
             keys = np.concatenate([keys, new_keys]) if has_history else new_keys

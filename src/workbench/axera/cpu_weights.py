@@ -1,0 +1,92 @@
+"""The CPU reference's weights: which of them stay in memory, and products with them."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from functools import partial
+
+import numpy as np
+
+from workbench.axera.architecture import Tensors
+from workbench.convert.casting import cast_array
+from workbench.convert.loading import load
+from workbench.core import layout, tiles
+from workbench.core.arrays import LazyArray, MappedArray, MemoryArray
+from workbench.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from workbench.core.tiles import Box
+
+_BLOCK_VALUES = 1 << 21
+_KERNEL_VALUES = 1 << 16  # a smaller matrix is not worth importing Numba for
+
+
+def _as_float32(dtype: DType, block: Array) -> Array:
+    return dtype.values(block).astype(np.float32, copy=False)
+
+
+def _as_used(array: LazyArray) -> LazyArray:
+    """A large 16-bit matrix as it is, since each token has to fetch all of it from memory; any other in float32."""
+    is_large = len(array.shape) == 2 and array.size >= _KERNEL_VALUES
+    if array.dtype is FLOAT32 or (is_large and array.dtype in (BFLOAT16, FLOAT16)):
+        return array
+    return MappedArray(partial(_as_float32, array.dtype), FLOAT32, array)
+
+
+def held(layers: Sequence[Tensors], room: float) -> list[Tensors]:
+    """The same tensors, with every vector and the first `room` bytes of matrices read into memory.
+
+    Every token uses every weight, so evicting would gain nothing.
+    """
+    used = [{name: _as_used(array) for name, array in layer.items()} for layer in layers]
+    kept: dict[DType, list[tuple[Tensors, str]]] = {}
+    for layer in used:
+        for name, array in layer.items():
+            if array.nbytes <= room or len(array.shape) == 1:
+                kept.setdefault(array.dtype, []).append((layer, name))
+                room -= array.nbytes
+    for dtype, places in kept.items():
+        # One large array gets huge pages, which are quicker both to fill and to read.
+        flat = load(layout.concatenate([layout.reshape(layer[name], (-1,)) for layer, name in places]), widen=False)
+        for layer, name in places:
+            values, flat = flat[: layer[name].size], flat[layer[name].size :]
+            layer[name] = MemoryArray(values.reshape(layer[name].shape), dtype)
+    return used
+
+
+class LayerWeights:
+    """One of the results of `held`, as `cpu_layers.Weights`."""
+
+    def __init__(self, tensors: Tensors, threads: Executor) -> None:
+        self._tensors, self._threads = tensors, threads
+        self._vectors = {name: array.values() for name, array in tensors.items() if len(array.shape) == 1}
+        self._boxes = {
+            name: list(tiles.boxes(array.shape, (max(_BLOCK_VALUES // array.shape[1], 1), array.shape[1])))
+            for name, array in tensors.items()
+            if name not in self._vectors
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def vector(self, name: str) -> Array:
+        return self._vectors[name]
+
+    def multiply(self, rows: Array, name: str) -> Array:
+        matrix, boxes = self._tensors[name], self._boxes[name]
+        if len(rows) == 1 and matrix.dtype is not FLOAT32:
+            return self._times_vector(matrix, boxes, rows[0])[None]
+        wide = cast_array(matrix, FLOAT32)
+        return np.concatenate([rows @ wide.read(box).T for box in boxes], axis=1)
+
+    def _times_vector(self, matrix: LazyArray, boxes: list[Box], vector: Array) -> Array:
+        from workbench.axera.cpu_kernels import matrix_times_vector
+        from workbench.core.simd import kernel_input
+
+        out = np.empty(matrix.shape[0], np.float32)
+
+        def fill(box: Box) -> None:
+            matrix_times_vector(kernel_input(matrix.read(box), matrix.dtype), vector, out[box[0]])
+
+        shared = [(self._threads.submit(fill, box), box) for box in boxes[1:]]
+        fill(boxes[0])
+        for future, box in reversed(shared):  # what no other thread has begun is done here
+            fill(box) if future.cancel() else future.result()
+        return out
