@@ -21,8 +21,9 @@ from workbench.axera.link import Link
 from workbench.axera.prompts import Prompter
 from workbench.axera.targets import parse_target
 from workbench.axera.transfer import DeviceFolder, DevicePath, DeviceSource
+from workbench.axera.worker import wire
 from workbench.axera.worker.graphs import Array, Event
-from workbench.core.errors import ArgumentError, FormatError, NotFoundError, warn
+from workbench.core.errors import ArgumentError, FormatError, NotFoundError, WorkbenchError, warn
 from workbench.core.progress import Progress
 from workbench.core.sources import ByteSource, FileSource
 from workbench.core.stored import StoredArray
@@ -280,11 +281,26 @@ def _local(path: PathLike) -> Path:
 def _arrays(inputs: Mapping[str, Any]) -> dict[str, Array]:
     if not isinstance(inputs, Mapping):
         raise ArgumentError("Inputs are a mapping from name to array. device.describe(model) lists the names.")
-    # NumPy cannot take a torch tensor that is bfloat16, on a GPU or part of a graph.
-    return {
-        str(name): open_store({"input": value})["input"].numpy() if hasattr(value, "detach") else np.asarray(value)
-        for name, value in inputs.items()
-    }
+    return {str(name): _array(name, value) for name, value in inputs.items()}
+
+
+def _array(name: object, value: Any) -> Array:
+    if hasattr(value, "detach"):  # NumPy cannot take a torch tensor that is bfloat16, on a GPU or part of a graph
+        return open_store({"input": value})["input"].numpy()
+    try:
+        array = np.asarray(value)
+    except WorkbenchError:
+        raise
+    except (ValueError, TypeError, RuntimeError) as error:
+        found = f"NumPy cannot make one of it ({error})"
+    else:
+        if array.dtype.name in wire.DTYPES:
+            return array
+        found = f"it is {value!r:.80}, of dtype {array.dtype}"
+    raise ArgumentError(
+        f"Input {name!r:.200} should be an array of real numbers, with rows of one length, but {found}. "
+        "device.describe(model) gives the shapes that the model takes."
+    )
 
 
 def _described(table: StoredArray) -> Event:

@@ -11,7 +11,7 @@ from .graphs import Event, Refusal, dtype_named
 # Login scripts may print anything before the worker starts, so it marks where its messages begin.
 GREETING = b"\0tensor-workbench worker\0\n"
 _ARRAY = "\0array"
-_DTYPES = {
+DTYPES = {
     *("bool", "bfloat16", "float16", "float32", "float64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 }
@@ -24,7 +24,7 @@ def encode(message: Event) -> list[bytes]:
     buffers = []
 
     def describe(array: Any) -> Any:
-        if not isinstance(array, np.ndarray) or array.dtype.name not in _DTYPES or array.nbytes > _LARGEST_ARRAY:
+        if not isinstance(array, np.ndarray) or array.dtype.name not in DTYPES or array.nbytes > _LARGEST_ARRAY:
             raise Refusal("argument", f"Only arrays of real numbers, up to 2 GB, can be sent; not {array!r:.80}.")
         buffers.append(array.astype(dtype_named(array.dtype.name), copy=False).tobytes())
         return {_ARRAY: [array.dtype.name, array.shape]}
@@ -53,7 +53,7 @@ def read(stream: IO[bytes]) -> Event:
         if _ARRAY not in fields:
             return fields
         name, shape = fields[_ARRAY]
-        if name not in _DTYPES:
+        if name not in DTYPES:
             raise ValueError(f"a message holds an array of {name!r:.40}")
         dtype = dtype_named(name)
         return np.frombuffer(exactly(prod(shape) * dtype.itemsize, _LARGEST_ARRAY), dtype).reshape(shape)
