@@ -83,6 +83,17 @@ def test_singular_values_are_those_of_the_whole_update(seed):
     assert (row["norm"], row["spectral_norm"]) == pytest.approx((np.linalg.norm(expected), expected[0]))
 
 
+def test_modules_keep_their_own_singular_values_across_stacks_and_batches(monkeypatch):
+    monkeypatch.setattr("workbench.lora.spectra._BLOCK_VALUES", 64)
+    monkeypatch.setattr("workbench.lora.spectra._GRAM_VALUES", 30)
+    rng = np.random.default_rng(0)
+    sizes = [(3, 5, 7), (2, 90, 40), (3, 7, 5)] * 5
+    pairs = {f"h.{n}.fc": (rng.normal(size=(r, i)), rng.normal(size=(o, r))) for n, (r, o, i) in enumerate(sizes)}
+    found = wb.lora.open(peft_names(pairs), scale=2).table["singular_values"]
+    for name, pair in pairs.items():
+        assert_close(found[name], np.linalg.svd(product(pair, 2), compute_uv=False)[: len(pair[0])])
+
+
 def test_untrained_and_broken_pairs_have_rows_and_a_plot():
     a = np.ones((2, 3))
     adapter = wb.lora.open(peft_names({"h.0.q": (a, 0 * a.T), "h.1.q": (a, np.nan * a.T), "h.2.q": (a, a.T)}), 1)

@@ -59,7 +59,7 @@ class Update:
         if self.kind == "experts":
             pairs = zip(unstack(self.a), unstack(self.b), strict=True)
             return [Update(a, b, self.scale) for a, b in pairs]
-        return [replace(self, a=flat_rows(self.a), b=flat_rows(self.b))]
+        return [replace(self, a=flat_rows(self.a), b=flat_rows(self.b)) if self.kind == "convolution" else self]
 
 
 def flat_rows(array: LazyArray) -> LazyArray:
@@ -184,13 +184,14 @@ def gather(
 def checked(module: str, update: Update) -> Update:
     """`update`, or an error where its tensors do not make one."""
     a, b = update.a.shape, update.b.shape
-    found = f"A is {shape_text(a)} and B is {shape_text(b)}"
     axes = {"experts": 3, "convolution": len(a)}.get(update.kind, 2)
     kernel_in_b = update.kind == "convolution" and math.prod(b[2:]) != 1
     if 0 in a + b:
-        problem = f"is empty: {found}. DeepSpeed ZeRO-3 leaves such placeholders; gather the weights before saving"
+        problem = (
+            f"is empty: {_shapes(update)}. DeepSpeed ZeRO-3 leaves such placeholders; gather the weights before saving"
+        )
     elif len(a) != axes or len(b) != axes or kernel_in_b or (update.kind == "experts" and a[0] != b[0]):
-        problem = f"is no LoRA pair: {found}, where (r, in) and (out, r) are expected"
+        problem = f"is no LoRA pair: {_shapes(update)}, where (r, in) and (out, r) are expected"
     elif (rank := a[update.kind == "experts"]) != update.rank:
         problem = f"has ranks that disagree: {rank:,} in A and {update.rank:,} in B. They come from different adapters"
     elif odd := [array.dtype for array in update.arrays if not array.dtype.is_floating]:
@@ -201,8 +202,12 @@ def checked(module: str, update: Update) -> Update:
         problem = f"has a bias of shape {shape_text(update.bias.shape)}, where {shape_text(b[:1])} is expected"
     else:
         limits.enforce(update.rank, limits.LORA_RANK, "as its rank", f"{module!r:.300}")
-        return replace(update, magnitude=update.magnitude and layout.reshape(update.magnitude, (-1,)))
+        return replace(update, magnitude=layout.reshape(update.magnitude, (-1,))) if update.magnitude else update
     raise FormatError(f"{module!r:.300} {problem}.")
+
+
+def _shapes(update: Update) -> str:
+    return f"A is {shape_text(update.a.shape)} and B is {shape_text(update.b.shape)}"
 
 
 def strangers(names: Iterable[str]) -> tuple[str, ...]:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from operator import iadd
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from workbench.core import layout
-from workbench.core.arrays import zeros
+from workbench.core import tiles
+from workbench.core.arrays import LazyArray, zeros
 from workbench.core.dtypes import Array
 from workbench.core.listing import Listing, objects
 from workbench.core.scan import ExecutorLike, Job, scan
+from workbench.core.stored import StoredArray
 from workbench.core.tiles import Box
 from workbench.lora.form import Lora, Update
 
@@ -39,34 +41,77 @@ def outline(lora: Lora, more: dict[str, Array] | None = None) -> pd.DataFrame:
 
 
 def table(lora: Lora, executor: ExecutorLike) -> pd.DataFrame:
-    updates = list(lora.updates.values())
-    matrices = [update.matrices() for update in updates]
-    each = _singular_values([matrix for group in matrices for matrix in group], executor)
+    matrices = [update.matrices() for update in lora.updates.values()]
+    each = iter(_singular_values([matrix for group in matrices for matrix in group], executor))
     # Experts count as one block-diagonal matrix.
-    spectra = [np.sort(np.concatenate([next(each) for _ in group]))[::-1] for group in matrices]
+    spectra = [
+        next(each) if len(group) == 1 else np.sort(np.concatenate([next(each) for _ in group]))[::-1]
+        for group in matrices
+    ]
     with np.errstate(all="ignore"):
-        norms = np.array([np.linalg.norm(values) for values in spectra])
+        norms = np.sqrt([values.dot(values) for values in spectra])
         largest = np.array([values[0] for values in spectra])
         stable = np.where(largest == 0, 0, (norms / largest) ** 2)
     columns = {"norm": norms, "spectral_norm": largest, "stable_rank": stable}
     return outline(lora, columns | {"singular_values": objects(spectra, len(spectra))})
 
 
-def _singular_values(updates: Sequence[Update], executor: ExecutorLike) -> Iterator[Array]:
-    batches = np.cumsum([update.rank**2 for update in updates]) // _GRAM_VALUES
-    for rows in np.split(np.arange(len(updates)), np.flatnonzero(np.diff(batches)) + 1):
-        batch = [updates[row] for row in rows]
-        factors = [factor for update in batch for factor in (update.a, layout.transpose(update.b))]
-        jobs = [Job((factor,), tile=(factor.shape[0], _BLOCK_VALUES // factor.shape[0])) for factor in factors]
-        grams = scan(jobs, _gram, iadd, executor=executor, label="Measuring updates", most_threads=8)
-        ranks = np.array([update.rank for update in batch])
-        spectra: dict[int, Array] = {}
-        for rank in np.unique(ranks):
-            members = np.flatnonzero(ranks == rank).tolist()
-            of_a, of_b = (np.array([grams[2 * member + side] for member in members]) for side in (0, 1))
-            spectra.update(zip(members, _of_products(of_a, of_b), strict=True))
-        for member, update in enumerate(batch):
-            yield spectra[member][: min(update.shape)] * (1 if update.scale is None else abs(update.scale))
+def _singular_values(updates: Sequence[Update], executor: ExecutorLike) -> list[Array]:
+    """LAPACK has threads of its own, and is slower when called from several, so only the Gram matrices are scanned."""
+    spectra: dict[int, Array] = {}
+    for batch in _batches(updates):
+        jobs = [_gram_job([updates[row].a for row in rows], 2) for rows in batch]
+        jobs += [_gram_job([updates[row].b for row in rows], 1) for rows in batch]
+        grams: list[Any] = scan(jobs, _grams, iadd, executor=executor, label="Measuring updates", most_threads=8)
+        for rows, of_a, of_b in zip(batch, grams, grams[len(batch) :], strict=False):
+            scales = [[1 if (scale := updates[row].scale) is None else abs(scale)] for row in rows]
+            spectra.update(zip(rows, _of_products(of_a, of_b)[:, : min(updates[rows[0]].shape)] * scales, strict=True))
+    return [spectra[row] for row in range(len(updates))]
+
+
+def _batches(updates: Sequence[Update]) -> Iterator[list[list[int]]]:
+    """Stacks of updates that are alike and fill about a block, in batches whose Gram matrices fit in memory."""
+    alike: dict[object, list[int]] = {}
+    for row, update in enumerate(updates):
+        alike.setdefault((update.a.shape, update.b.shape, update.a.dtype, update.b.dtype), []).append(row)
+    batch, held = [], 0
+    for rows in alike.values():
+        first = updates[rows[0]]
+        count = max(_BLOCK_VALUES // (first.rank * max(first.rank, *first.shape)), 1)
+        for start in range(0, len(rows), count):
+            batch.append(rows[start : start + count])
+            if (held := held + len(batch[-1]) * first.rank**2) >= _GRAM_VALUES:
+                yield batch
+                batch, held = [], 0
+    yield batch
+
+
+class _Stack(LazyArray):
+    """`layout.stack` of matrices, at a fraction of the cost for each: an adapter has hundreds of small ones."""
+
+    def __init__(self, parts: Sequence[LazyArray]) -> None:
+        self.parts, self.shape, self.dtype = tuple(parts), (len(parts), *parts[0].shape), parts[0].dtype.decoded
+
+    def read(self, box: Box) -> Array:
+        out = np.empty(tiles.extents(box), self.dtype.carrier)
+        for part, target in zip(self.parts[box[0]], out, strict=True):
+            if not (type(part) is StoredArray and part.read_into(box[1:], target)):
+                target[...] = part.read(box[1:])
+        return out
+
+
+def _gram_job(factors: Sequence[LazyArray], axis: int) -> Job:
+    """The Gram matrices of factors of one shape, summed along `axis` of their stack."""
+    stack = _Stack(factors)
+    tile = list(stack.shape)
+    tile[axis] = _BLOCK_VALUES * tile[axis] // stack.size
+    return Job((stack,), axis, tuple(tile))
+
+
+def _grams(job: Job, box: Box) -> Array:
+    block = job.arrays[0].values(box).astype(np.float64).swapaxes(job.context, 2)
+    with np.errstate(all="ignore"):
+        return np.asarray(block @ block.mT)
 
 
 def _of_products(of_a: Array, of_b: Array) -> Array:
@@ -75,12 +120,6 @@ def _of_products(of_a: Array, of_b: Array) -> Array:
     spectra = np.full(of_a.shape[:2], np.nan)
     spectra[sound] = np.linalg.svd(_roots(of_b[sound]).mT @ _roots(of_a[sound]), compute_uv=False)
     return spectra
-
-
-def _gram(job: Job, box: Box) -> Array:
-    block = job.arrays[0].values(box).astype(np.float64)
-    with np.errstate(all="ignore"):
-        return np.asarray(block @ block.T)
 
 
 def _roots(grams: Array) -> Array:
