@@ -49,6 +49,14 @@ def test_casts_in_range_match_torch_bit_for_bit(source, target):
     assert ours[~nans].tobytes() == theirs[~nans].tobytes()
 
 
+@pytest.mark.parametrize("target", [*FLOAT8, "float8_e4m3", "float8_e3m4"])
+def test_float8_blocks_with_no_nan_round_as_ml_dtypes_does(target):
+    """These take another kernel than blocks with a NaN do."""
+    values = float32_samples()
+    values = values[abs(values) <= value_range(dtypes.get(target))[1]]
+    assert cast(values, target).read((slice(0, values.size),)).tobytes() == values.astype(target).tobytes()
+
+
 def test_float16_without_a_processor_instruction():
     from workbench.core.simd import kernel
 

@@ -122,12 +122,28 @@ def _round(data: Array, target: DType) -> tuple[Array, float]:
 
     out = np.empty(data.size, target.carrier)
     if target is FLOAT16:
-        top = save_kernels.to_float16(data, out.view(np.uint16))
-    elif target is BFLOAT16:
-        top = save_kernels.to_bfloat16(data, out)
-    else:
-        top = save_kernels.to_small_float(data, _codes_for_bfloat16(target), out)
-    return out, float(np.int32(top).view(np.float32))
+        return out, _as_float(save_kernels.to_float16(data, out.view(np.uint16)))
+    if target is BFLOAT16:
+        return out, _as_float(save_kernels.to_bfloat16(data, out))
+    if form := _ieee_form(target):
+        top = _as_float(save_kernels.to_float8(data, *form, out))
+        if top <= value_range(target)[1]:
+            return out, top
+    return out, _as_float(save_kernels.to_small_float(data, _codes_for_bfloat16(target), out))
+
+
+def _as_float(bits: int) -> float:
+    return float(np.int32(bits).view(np.float32))
+
+
+@cache
+def _ieee_form(target: DType) -> tuple[int, np.float32] | None:
+    """The mantissa bits and the least normal value of an 8-bit float that has IEEE's sign bit and two zeros."""
+    values = target.code_values
+    if target.bits != 8 or values[0x80] != 0:
+        return None
+    in_an_octave = np.count_nonzero((values >= 1) & (values < 2))
+    return int(in_an_octave).bit_length() - 1, values[in_an_octave]
 
 
 @cache

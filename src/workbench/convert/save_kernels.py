@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from workbench.core.dtypes import Array
-from workbench.core.simd import float_bits, float_from_bits, kernel, larger, to_float
+from workbench.core.simd import float_bits, float_from_bits, kernel, larger, smaller, to_float
 
 _SIDE = 8  # of the squares in which a matrix is transposed
 
@@ -65,6 +65,28 @@ def to_bfloat16(data: Array, out: Array) -> Any:
 def to_float32(data: Array, out: Array) -> None:
     for i in range(data.size):
         out[i] = to_float(data[i])
+
+
+@intrinsic
+def _shifted(_: Any, value: Any, count: Any) -> Any:
+    """`value >> count` in 32 bits. Numba would widen both to 64, which halves the lanes of a vector."""
+    return types.int32(types.int32, types.int32), lambda _context, builder, _, pair: builder.lshr(*pair)
+
+
+@kernel
+def to_float8(data: Array, mantissa_bits: int, least_normal: Any, out: Array) -> Any:
+    """For a type laid out as IEEE's are. The codes are right only for values within its range."""
+    top, floor, dropped = np.int32(0), float_bits(least_normal), np.int32(23 - mantissa_bits)
+    for i in range(data.size):
+        bits = float_bits(to_float(data[i]))
+        size = np.int32(bits & 0x7FFFFFFF)
+        top, exponent = larger(top, size), larger(floor, np.int32(bits & 0x7F800000))
+        # Beside this power of two, float32's own spacing is the target's, so adding it rounds.
+        beside = np.int32(exponent + (dropped << 23))
+        steps = float_bits(float_from_bits(size) + float_from_bits(beside)) - beside
+        code = np.int32(steps + _shifted(np.int32(exponent - floor), dropped) | bits >> 24 & 0x80)
+        out[i] = smaller(code, np.int32(255))  # without a bound, LLVM narrows each term apart, which is slower
+    return top
 
 
 @kernel
