@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from workbench.convert.decoding import as_decoded
 from workbench.convert.rounding import QUANTISATIONS, Converted, can_overflow, convert, value_range
 from workbench.core import dtypes, tiles
 from workbench.core.arrays import LazyArray
@@ -86,11 +87,17 @@ class CastArray(LazyArray):
             blocks = slice(side.start - side.start % unit, side.stop + -side.stop % unit)
             values = carrier_of(self.encoded((*box[:-1], blocks)), self.dtype).reshape(*sizes[:-1], -1)
             return values[..., side.start - blocks.start : side.stop - blocks.start]
+        if as_decoded(self.parts[0]) and self.read_into(box, out := np.empty(sizes, self.dtype.carrier)):
+            return out
         # Values are converted in the order in which they lie, so a transposed block is not copied first.
         block = np.asarray(self.parts[0].read(box))
         axes = sorted(range(block.ndim), key=lambda axis: -abs(block.strides[axis]))
         laid = block.transpose(axes)
         return self.convert(laid.ravel()).reshape(laid.shape).transpose([axes.index(n) for n in range(len(axes))])
+
+    def read_into(self, box: Box, out: Array) -> bool:
+        decoded = as_decoded(self.parts[0])
+        return decoded is not None and self.dtype.kind != "block" and decoded.read_into(box, out, self.convert)
 
     def encoded(self, box: Box) -> Array:
         return self.convert(self.parts[0].read(box).ravel()) if self.dtype.kind == "block" else super().encoded(box)

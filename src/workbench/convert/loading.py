@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
 
+from workbench.convert.casting import CastArray
+from workbench.convert.decoding import as_decoded
 from workbench.core import tiles
 from workbench.core.arrays import LazyArray, MemoryArray
 from workbench.core.checkpoint import Checkpoint
@@ -17,10 +20,12 @@ from workbench.core.scan import BLOCK_BYTES, Job, scan
 from workbench.core.sources import MemorySource
 from workbench.core.stored import StoredArray
 from workbench.core.text import plural, some
-from workbench.core.tiles import Box
+from workbench.core.tiles import Box, Shape
 from workbench.formats.memory import TORCH_FLOAT4
 
 Loaded = TypeVar("Loaded")
+_HUGE_PAGE = 2 << 20
+_DECODED_AT_ONCE = 1 << 22  # values that are decoded in place need not fit a cache, and each block has a fixed cost
 
 
 def readable(name: str, array: LazyArray) -> LazyArray:
@@ -41,14 +46,27 @@ def require_whole(checkpoint: Checkpoint) -> None:
 
 def _copy_job(array: LazyArray, widen: bool) -> Job:
     """A job whose context is the new array that it fills."""
-    return Job((array,), np.empty(array.shape, array.dtype.value_type if widen else array.dtype.carrier))
+    out = _allocate(array.shape, array.dtype.value_type if widen else array.dtype.carrier)
+    is_cast = isinstance(array, CastArray) and array.dtype.kind != "block"
+    return Job(
+        (array,), out, array.tile(_DECODED_AT_ONCE) if as_decoded(array.parts[0] if is_cast else array) else None
+    )
+
+
+def _allocate(shape: Shape, kind: np.dtype[Any]) -> Array:
+    """`np.empty`, but a large array starts on a huge page: the small pages before one are slow to come by."""
+    nbytes = prod(shape) * kind.itemsize
+    if nbytes < 4 * _HUGE_PAGE:
+        return np.empty(shape, kind)
+    room = np.empty(nbytes + _HUGE_PAGE, np.uint8)
+    return np.ndarray(shape, kind, room, -room.ctypes.data % _HUGE_PAGE)
 
 
 def _copy_block(job: Job, box: Box) -> bool:
     array, target = job.arrays[0], job.context[(*box, ...)]
     if target.dtype != array.dtype.carrier:
         array.dtype.values(array.read(box), out=target)
-    elif not (type(array) is StoredArray and array.read_into(box, target)):
+    elif not array.read_into(box, target):
         target[...] = array.read(box)
     return True
 

@@ -23,7 +23,7 @@ from workbench.core.arrays import LazyArray, tile_by_strides
 from workbench.core.dtypes import Array
 from workbench.core.errors import UnreadableError
 from workbench.core.listing import Listing, Pack, objects, repeated
-from workbench.core.scan import BLOCK_BYTES, REMOTE_BLOCK_BYTES, ExecutorLike, Job, block_tile, scan
+from workbench.core.scan import BLOCK_BYTES, REMOTE_BLOCK_BYTES, ExecutorLike, Job, scan
 from workbench.core.stored import StoredArray
 from workbench.core.tiles import Box, Shape
 
@@ -100,7 +100,7 @@ def cast_packs(listing: Listing, groups: Array) -> tuple[list[tuple[Pack, CastAr
     for row, place in enumerate(listing.places.tolist()):
         if type(place) is CastArray and type(base := place.parts[0]) is StoredArray:
             whole_bytes = place.dtype.block_values == 1 or place.dtype.kind == "block"
-            if whole_bytes and base.row_major and not base.big_endian:
+            if whole_bytes and base.is_plain:
                 places[row], offsets[row], kinds[row], nbytes[row] = base.source, base.offset, base.dtype, base.nbytes
                 recipes[row] = known.setdefault((place.dtype, place.clamp), len(known) + 1)
     before = Listing(
@@ -176,26 +176,22 @@ class _Whole(NamedTuple):
 
 def _array_job(array: LazyArray, path: str, offset: int) -> Job:
     unit = array.dtype.block_values
-    if type(array) is StoredArray and array.row_major and not array.big_endian:
+    if type(array) is StoredArray and array.is_plain:
         return Job((StoredArray(array.source, array.offset, (array.nbytes,), dtypes.UINT8),), _Whole(path, offset))
     if unit > 1 and (not array.shape or array.shape[-1] % unit):  # bytes run across rows
         array = layout.reshape(array, (-1,))
     if array.size * max(2, array.dtype.carrier.itemsize) <= BLOCK_BYTES // 16:
         return Job((array,), _Whole(path, offset), tuple(max(1, size) for size in array.shape))
-    sources, shape = array.sources(), array.shape
-    leaves = tuple(array.leaves())
-    widest = max((array, *leaves), key=lambda part: part.dtype.carrier.itemsize)
-    values = prod(
-        block_tile((widest,), REMOTE_BLOCK_BYTES if any(source.remote for source in sources) else BLOCK_BYTES)
-    )
-    tile = array.tile(max(values, 1 << 18))
+    shape = array.shape
+    itemsize = max(2, *(part.dtype.carrier.itemsize for part in (array, *array.leaves())))
+    tile = array.tile((REMOTE_BLOCK_BYTES if array.remote else BLOCK_BYTES) // itemsize)
     if tile == tiles.row_major_tile(shape, prod(tile)) and prod(tile) < array.size:
         return Job((array,), _Whole(path, offset), _whole_blocks(tile, unit))
 
     most = _TURNED_PACKED_VALUES if unit > 1 else _TURNED_BYTES // array.dtype.carrier.itemsize
     large = array.tile(most)
     # Remote and deflated reads must stay long and in order, and some arrays can only be worked out whole.
-    if prod(large) < array.size and not any(source.sequential or source.remote for source in sources):
+    if prod(large) < array.size and not any(source.sequential or source.remote for source in array.sources()):
         large = tiles.covering_tile([large, tiles.row_major_tile(shape, most)], most)
         across = -(-shape[-1] // max(large[-1], most // prod(large[:-1])))  # writes cost more than reads
         large = (*large[:-1], -(-shape[-1] // across))  # equal tiles are seldom a power of two wide, which is slow
@@ -216,9 +212,8 @@ def _turned(array: LazyArray, box: Box, strip: Shape) -> Array:
         return block
     out = np.empty(sizes, array.dtype.carrier)
     for part in tiles.boxes(sizes, strip):
-        pairs = zip(box, part, strict=True)
         if tiles.extents(part) != sizes:
-            block = array.read(tuple(slice(at.start + side.start, at.start + side.stop) for at, side in pairs))
+            block = array.read(tiles.within(box, part))
         _copy_into(out, part, block)
     return out
 

@@ -30,16 +30,17 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, kind, _BYTES)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, pointee: Any) -> Any:
+def address(context: Any, builder: Any, kind: Any, array: Any, at: Any, pointee: Any) -> Any:
+    """Where element `at` of a contiguous array lies, as a pointer to `pointee`."""
     data = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [at]), pointee.as_pointer())
 
 
-def _each(builder: Any, value: Any, vector: Any = _BYTES) -> Any:
+def each(builder: Any, value: Any, vector: Any = _BYTES) -> Any:
     """A number in every lane."""
     value = builder.trunc(value, vector.element) if vector is _BYTES else value
     first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), _LANES)(None))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.count)(None))
 
 
 @intrinsic
@@ -47,8 +48,8 @@ def fields(_: Any, data: Any, at: Any, shift: Any, mask: Any) -> Any:
     """`data[at : at + 16] >> shift & mask`."""
 
     def build(context: Any, builder: Any, _: Any, given: Any) -> Any:
-        loaded = builder.load(_address(context, builder, data, given[0], given[1], _BYTES), align=1)
-        return builder.and_(builder.lshr(loaded, _each(builder, given[2])), _each(builder, given[3]))
+        loaded = builder.load(address(context, builder, data, given[0], given[1], _BYTES), align=1)
+        return builder.and_(builder.lshr(loaded, each(builder, given[2])), each(builder, given[3]))
 
     return _lanes(data, types.intp, types.intp, types.intp), build
 
@@ -58,7 +59,7 @@ def bits(_: Any, data: Any, at: Any) -> Any:
     """The sixteen bits of two bytes, the lowest first."""
 
     def build(context: Any, builder: Any, _: Any, given: Any) -> Any:
-        word = builder.load(_address(context, builder, data, given[0], given[1], ir.IntType(_LANES)), align=1)
+        word = builder.load(address(context, builder, data, given[0], given[1], ir.IntType(_LANES)), align=1)
         return builder.zext(builder.bitcast(word, ir.VectorType(ir.IntType(1), _LANES)), _BYTES)
 
     return _lanes(data, types.intp), build
@@ -69,24 +70,24 @@ def joined(_: Any, low: Any, high: Any, shift: Any) -> Any:
     """`low | high << shift`."""
 
     def build(_context: Any, builder: Any, _: Any, given: Any) -> Any:
-        return builder.or_(given[0], builder.shl(given[1], _each(builder, given[2])))
+        return builder.or_(given[0], builder.shl(given[1], each(builder, given[2])))
 
     return _lanes(_lanes, _lanes, types.intp), build
+
+
+def permuted(builder: Any, table: Any, codes: Any) -> Any:
+    """`table[codes]` on vectors, which LLVM turns into one shuffle where the processor has one."""
+    found = table.type(None)
+    for lane in map(ir.IntType(32), range(table.type.count)):
+        entry = builder.extract_element(table, builder.extract_element(codes, lane))
+        found = builder.insert_element(found, entry, lane)
+    return found
 
 
 def looking_up(table: tuple[int, ...]) -> Callable[..., Any]:
     @intrinsic
     def look_up(_: Any, codes: Any) -> Any:
-        """`table[codes]`, which LLVM turns into one shuffle."""
-
-        def build(_context: Any, builder: Any, _: Any, given: Any) -> Any:
-            found = _BYTES(None)
-            for lane in map(ir.IntType(32), range(_LANES)):
-                entry = builder.extract_element(_BYTES(list(table)), builder.extract_element(given[0], lane))
-                found = builder.insert_element(found, entry, lane)
-            return found
-
-        return _lanes(_lanes), build
+        return _lanes(_lanes), lambda _context, builder, _, given: permuted(builder, _BYTES(list(table)), given[0])
 
     return look_up
 
@@ -100,7 +101,7 @@ def entries(_: Any, grid: Any, rows: Any) -> Any:
         found = ir.VectorType(ir.IntType(8 * width), len(rows))(None)
         for place, kind in enumerate(rows):
             row = context.cast(builder, builder.extract_value(given[1], place), kind, types.intp)
-            at = _address(context, builder, grid, given[0], builder.mul(row, row.type(width)), found.type.element)
+            at = address(context, builder, grid, given[0], builder.mul(row, row.type(width)), found.type.element)
             found = builder.insert_element(found, builder.load(at, align=1), ir.IntType(32)(place))
         return builder.bitcast(found, _BYTES)
 
@@ -123,10 +124,10 @@ def put(_: Any, out: Any, at: Any, codes: Any, zero: Any, scale: Any, bias: Any)
     """`out[at : at + 16] = (codes - zero) * scale + bias`."""
 
     def build(context: Any, builder: Any, _: Any, given: Any) -> None:
-        values = builder.sitofp(builder.sub(given[2], _each(builder, given[3])), _FLOATS)
-        values = builder.fmul(values, _each(builder, given[4], _FLOATS))
-        values = builder.fadd(values, _each(builder, given[5], _FLOATS))
-        builder.store(values, _address(context, builder, out, given[0], given[1], _FLOATS), align=4)
+        values = builder.sitofp(builder.sub(given[2], each(builder, given[3])), _FLOATS)
+        values = builder.fmul(values, each(builder, given[4], _FLOATS))
+        values = builder.fadd(values, each(builder, given[5], _FLOATS))
+        builder.store(values, address(context, builder, out, given[0], given[1], _FLOATS), align=4)
 
     return types.void(out, types.intp, _lanes, types.intp, types.float32, types.float32), build
 
@@ -136,6 +137,6 @@ def int16_at(_: Any, data: Any, at: Any) -> Any:
     """Two bytes, which `to_float` reads as a float16."""
 
     def build(context: Any, builder: Any, _: Any, given: Any) -> Any:
-        return builder.load(_address(context, builder, data, given[0], given[1], ir.IntType(16)), align=1)
+        return builder.load(address(context, builder, data, given[0], given[1], ir.IntType(16)), align=1)
 
     return types.int16(data, types.intp), build

@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 from dataclasses import replace
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -14,8 +15,10 @@ from safetensors.numpy import load_file
 
 import workbench as wb
 from tests.convert.packed.checks import assert_dequantises, saved
+from workbench.convert import decoding
+from workbench.convert.casting import cast_array
 from workbench.convert.packed import dequantize, detect, kernels
-from workbench.convert.packed.arrays import BitFields
+from workbench.convert.packed.arrays import BitFields, Scaled
 from workbench.core.arrays import MemoryArray
 from workbench.core.sources import FileSource
 
@@ -113,6 +116,35 @@ def test_each_component_of_a_pipeline_has_its_own_settings():
     assert plain.config == {"text": {}, "unet": {"size": 3}}
     np.testing.assert_array_equal(plain.listing["text.m.weight"].values(), a["m.weight"])
     np.testing.assert_array_equal(plain.listing["unet.m.weight"].values(), b["m.weight"])
+
+
+@pytest.mark.parametrize("order", [range(8), (1, 0, 3, 2, 5, 4, 7, 6)])
+def test_four_bit_codes_decode_alike_in_any_block_and_into_any_place(order, monkeypatch):
+    monkeypatch.setattr(decoding, "_STRIP_VALUES", 1000)
+    rng = np.random.default_rng(0)
+    codes, table = rng.integers(0, 16, (50, 312)), rng.standard_normal(16, np.float32)
+    zero, scale, bias = rng.standard_normal((3, 25, 10), np.float32)
+    scale[0, :3] = np.inf, 0, 1e-42
+    stored = codes.reshape(50, -1, 8)[..., np.argsort(order)].reshape(50, -1)
+    fields, terms = BitFields(MemoryArray(pack(stored, 4)), 4, order=order), map(MemoryArray, (zero, bias, table))
+    weight = Scaled(fields, MemoryArray(scale), (2, 32), **dict(zip(("zero", "bias", "table"), terms, strict=True)))
+    zero, scale, bias = (term.repeat(2, 0).repeat(32, 1)[:, :312] for term in (zero, scale, bias))
+    expected = (table[codes] - zero) * scale + bias
+    for box in product([slice(0, 50), slice(3, 48)], [slice(0, 312), slice(24, 296), slice(4, 292), slice(8, 301)]):
+        assert weight.read(box).tobytes() == expected[box].tobytes()
+        assert cast_array(weight, "float16").read(box).tobytes() == expected[box].astype(np.float16).tobytes()
+        place, wanted = np.zeros((2, *expected.shape), np.float32)
+        wanted[box] = expected[box]
+        assert weight.read_into(box, place[box]) and place.tobytes() == wanted.tobytes()
+
+
+def test_a_weight_that_overflows_its_dtype_is_refused():
+    tensors = {"m.weight": np.full((64, 128), 0xFFFFFFFF, np.uint32), "m.scales": np.full((64, 16), 5000, np.float32)}
+    checkpoint = configured(
+        tensors | {"m.biases": tensors["m.scales"]}, {"quantization": {"bits": 4, "group_size": 64}}
+    )
+    with pytest.raises(wb.WorkbenchError, match="'m.weight' holds 80,000, which would overflow float16"):
+        wb.Store(dequantize(checkpoint, "float16")).to_numpy()
 
 
 def test_a_preview_is_decoded_without_the_compiler(monkeypatch):

@@ -1,11 +1,13 @@
 """The lazy arrays that every packed scheme is made of: bit fields, and codes times their group's scale."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
+from workbench.convert.decoding import Decoded
 from workbench.convert.packed import kernels
 from workbench.core import dtypes, layout, tiles
 from workbench.core.arrays import LazyArray, MappedArray, MemoryArray
@@ -16,9 +18,12 @@ from workbench.core.text import shape_text
 from workbench.core.tiles import Box, Shape
 
 E2M1 = MemoryArray(np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32))
+_UINT8_VALUES = np.arange(256, dtype=np.float32)
 _INT8_VALUES = np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float32)
 _NO_TABLE = np.empty(0, np.float32)
 _LARGE_BLOCK, _LEAST_WIDTH = 1 << 14, 512
+# A scan's usual blocks would spend more time on finding their scales, in Python, than on decoding.
+_SCANNED_VALUES, _WORTH_SETTING_OUT = 1 << 19, 3 << 19
 
 
 class BitFields(LazyArray):
@@ -37,21 +42,25 @@ class BitFields(LazyArray):
         self.parts, self.bits, self.order, self.shape = (packed,), bits, tuple(order), (*packed.shape[:-1], count)
 
     def read(self, box: Box) -> Array:
-        packed, bits, sizes = self.parts[0], self.bits, tiles.extents(box)
+        sizes = tiles.extents(box)
         if 0 in sizes:
             return np.empty(sizes, np.uint8)
-        # Eight fields always fill `bits` whole bytes.
-        item, first, last = packed.dtype.block_bytes, box[-1].start // 8, -(-box[-1].stop // 8)
-        items = slice(first * bits // item, min(-(-last * bits // item), packed.shape[-1]))
-        data = _row_major(packed.read((*box[:-1], items))).view(np.uint8).reshape(prod(sizes[:-1]), -1)
-        data = data[:, first * bits % item :][:, : (last - first) * bits]
-        codes = data if bits == 8 else self._spread(data, last - first)
-        skipped = box[-1].start % 8
+        data, skipped = self.packed_rows(box), box[-1].start % 8
+        codes = data if self.bits == 8 else self._spread(data)
         return codes[:, skipped : skipped + sizes[-1]].reshape(sizes)
 
-    def _spread(self, data: Array, count: int) -> Array:
-        """A byte for each field, from rows of `count` times eight fields. Their last bytes may be missing."""
-        bits = self.bits
+    def packed_rows(self, box: Box) -> Array:
+        """A matrix of the bytes that hold a block, widened to whole eights of fields, which fill `bits` bytes each."""
+        packed, bits = self.parts[0], self.bits
+        item, first, last = packed.dtype.block_bytes, box[-1].start // 8, -(-box[-1].stop // 8)
+        items = slice(first * bits // item, min(-(-last * bits // item), packed.shape[-1]))
+        block = _row_major(packed.read((*box[:-1], items)))
+        data = block.view(np.uint8).reshape(prod(block.shape[:-1]), -1)
+        return data[:, first * bits % item :][:, : (last - first) * bits]
+
+    def _spread(self, data: Array) -> Array:
+        """A byte for each field of `packed_rows`. The bytes of a row's last fields may be missing."""
+        bits, count = self.bits, -(-data.shape[1] // self.bits)
         if bits.bit_count() == 1 and data.shape[1] == count * bits:
             words = data.view(f"<u{bits}").astype(np.uint64)
         else:
@@ -68,14 +77,32 @@ class BitFields(LazyArray):
         return (*sides, max(1, self.shape[-1]) if width >= self.parts[0].shape[-1] else width * each)
 
 
-class Scaled(LazyArray):
+class _Runs(NamedTuple):
+    """The runs of a block's columns that share a scale."""
+
+    edges: Array  # counted from the block's first column
+    groups: slice  # the columns of the scales that they need
+    columns: Array  # each run's own among those
+    in_eights: bool
+
+    @classmethod
+    def of(cls, edges: Array, groups: Array) -> "_Runs":
+        span = slice(int(groups.min()), int(groups.max()) + 1)
+        return cls(edges.astype(np.uint64), span, (groups - span.start).astype(np.uint64), not (edges & 7).any())
+
+
+@lru_cache(maxsize=8)
+def _even_runs(start: int, stop: int, width: int) -> _Runs:
+    groups = np.arange(start // width, -(-stop // width))
+    return _Runs.of(np.append(np.maximum(groups * width, start), stop) - start, groups)
+
+
+class Scaled(Decoded):
     """`(code - zero) * scale + bias` in float32, with one scale for each block of shape `block`.
 
     Codes are of any one-byte dtype, and mean their own value or their entry in `table`. `zero` and `bias` are numbers,
     or arrays shaped like `scale`. `groups` names the scale's column for each column, where they are not in order.
     """
-
-    dtype = FLOAT32
 
     def __init__(
         self,
@@ -102,43 +129,45 @@ class Scaled(LazyArray):
                 expect_shape(term, grid, what)
 
     def tile(self, values: int) -> Shape:
+        if values >= _SCANNED_VALUES:
+            values = max(values, _WORTH_SETTING_OUT)
         sides, width = self.codes.tile(values), min(self.shape[-1], _LEAST_WIDTH, values)
         if len(sides) != 2 or sides[1] >= width or any(source.remote or source.sequential for source in self.sources()):
             return sides
         # Transposed codes would give a few columns at a time, and each row's scales would be fetched for too little.
         return max(1, min(self.shape[0], values // width)), width
 
-    def read(self, box: Box) -> Array:
-        sizes = tiles.extents(box)
-        if 0 in sizes:
-            return np.empty(sizes, np.float32)
+    def decoder(self, box: Box) -> Callable[[slice, Array], None]:
+        codes, side, sizes = self.codes, box[-1], tiles.extents(box)
         with reading():
-            edges, groups = self._runs(box[-1])
-            blocks = [
-                np.arange(side.start, side.stop) // size for side, size in zip(box[:-1], self.block, strict=False)
-            ]
-            grid = tuple(slice(int(numbers.min()), int(numbers.max()) + 1) for numbers in (*blocks, groups))
-            terms = np.empty((3, *tiles.extents(grid)), np.float32)
-            for place, term in enumerate(self.terms):
-                terms[place] = term.values(grid) if isinstance(term, LazyArray) else term
-            codes = _row_major(self.codes.read(box)).view(np.uint8).reshape(-1, sizes[-1])
-            table = self._table()
-        rows = np.zeros((), np.intp)
-        for numbers, count in zip(blocks, terms.shape[1:], strict=False):
-            rows = np.add.outer(rows * count, numbers - numbers[0])
-        positions = (numbers.astype(np.uint64) for numbers in (rows.reshape(-1), edges, groups - grid[-1].start))
-        out = np.empty(codes.shape, np.float32)
-        kernels.call(
-            kernels.scale_codes, out.size, codes, table, terms.reshape(3, -1, terms.shape[-1]), *positions, out
-        )
-        return out.reshape(sizes)
+            runs = _even_runs(side.start, side.stop, self.block[-1]) if self.groups is None else self._named_runs(side)
+            table, (terms, rows) = self._table, self._terms(box, runs.groups)
+            in_words = runs.in_eights and side.start % 8 == 0 and prod(sizes) > kernels.FEW_VALUES
+            if in_words and isinstance(codes, BitFields) and codes.bits == 4:
+                from workbench.convert.packed.nibble_kernel import scale_nibbles
 
-    def _runs(self, side: slice) -> tuple[Array, Array]:
-        """The edges of the runs of columns that share a scale, counted from `side.start`, and each run's group."""
-        if self.groups is None:
-            width = self.block[-1]
-            groups = np.arange(side.start // width, -(-side.stop // width))
-            return np.append(np.maximum(groups * width, side.start), side.stop) - side.start, groups
+                loop = partial(scale_nibbles, 4 * np.array(codes.order, np.int32))
+                data, table = _row_major(codes.packed_rows(box)), table if table.size else _UINT8_VALUES
+            else:
+                loop = partial(kernels.call, kernels.scale_codes, prod(sizes))
+                data = _row_major(codes.read(box)).view(np.uint8).reshape(-1, sizes[-1])
+        return lambda part, out: loop(data[part], table, terms, rows[part], runs.edges, runs.columns, out)
+
+    def _terms(self, box: Box, groups: slice) -> tuple[Array, Array]:
+        """A block's zeros, scales and biases as three matrices, and their row for each of the block's rows."""
+        rows, grid = np.zeros(1, np.intp), []
+        for side, size in zip(box[:-1], self.block, strict=False):
+            first, last = side.start // size, -(-side.stop // size)
+            rows = np.add.outer(rows * (last - first), np.arange(side.start, side.stop) // size - first).reshape(-1)
+            grid.append(slice(first, last))
+        grid.append(groups)
+        terms = np.empty((3, *tiles.extents(tuple(grid))), np.float32)
+        for place, term in enumerate(self.terms):
+            terms[place] = term.values(tuple(grid)) if isinstance(term, LazyArray) else term
+        return terms.reshape(3, -1, terms.shape[-1]), rows.astype(np.uint64)
+
+    def _named_runs(self, side: slice) -> _Runs:
+        assert self.groups
         each, count = self.groups.values((side,)).astype(np.int64), self.terms[1].shape[-1]
         if each.min() < 0 or each.max() >= count:
             raise FormatError(
@@ -148,8 +177,9 @@ class Scaled(LazyArray):
         starts = np.flatnonzero(np.diff(each, prepend=-1))
         if 8 * starts.size > each.size:  # shuffled; a run for each column has the faster loop
             starts = np.arange(each.size)
-        return np.append(starts, each.size), each[starts]
+        return _Runs.of(np.append(starts, each.size), each[starts])
 
+    @cached_property
     def _table(self) -> Array:
         kind = self.codes.dtype
         if self.table is not None:

@@ -1,4 +1,4 @@
-"""The two loops behind every packed scheme: plain Python, compiled once a block is large enough to repay it."""
+"""The general loops of the packed schemes: plain Python, compiled once a block is large enough to repay it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,12 @@ import numpy as np
 
 from workbench.core.dtypes import Array
 
-_FEW_VALUES = 4096  # a preview; Python decodes these long before Numba is imported
+FEW_VALUES = 4096  # a preview; Python decodes these long before Numba is imported
 _compiled: dict[Callable[..., None], Any] = {}
 
 
 def call(loop: Callable[..., None], values: int, *arguments: Any) -> None:
-    if loop not in _compiled and values > _FEW_VALUES:
+    if loop not in _compiled and values > FEW_VALUES:
         from workbench.core.simd import kernel
 
         _compiled.setdefault(loop, kernel(loop))

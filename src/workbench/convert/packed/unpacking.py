@@ -2,24 +2,24 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from workbench.convert.casting import cast_array
+from workbench.convert.decoding import Deferred
 from workbench.convert.packed.detection import Found, Packing, detect, refusal
 from workbench.convert.packed.module import Module
 from workbench.convert.packed.settings import without_quantisation
 from workbench.core import dtypes
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
-from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError, FormatError, WorkbenchError
 from workbench.core.layout import transpose
 from workbench.core.listing import Listing
 from workbench.core.sources import reading
-from workbench.core.tiles import Box, Shape
+from workbench.core.tiles import Shape
 
 
 def dequantize(checkpoint: Checkpoint, dtype: Any = None) -> Checkpoint:
@@ -52,7 +52,7 @@ def _unpacked(listing: Listing, packing: Packing) -> Listing:
                 _check_neighbours(module)
                 # Building one module of each kind finds whatever would be refused in the others.
                 is_known = found.layout.by_shapes and kind in tried
-                weight = _Later(module, shape) if is_known else _weight(module, shape)
+                weight = Deferred(partial(_weight, module, shape), shape) if is_known else _weight(module, shape)
                 weights[row] = transpose(weight) if packing.is_flipped(found.layout, name) else weight
                 tried.add(kind)
     return replace(listing.with_arrays(weights), names=names).take(np.flatnonzero(~packing.spent))
@@ -81,25 +81,3 @@ def _weight(module: Module, shape: Shape) -> LazyArray:
         return module.layout.build(module, shape)
     except WorkbenchError as error:
         raise type(error)(refusal(module.name, error)) from None
-
-
-class _Later(LazyArray):
-    """A weight that is put together on first use: a mixture of experts has tens of thousands."""
-
-    dtype = dtypes.FLOAT32
-
-    def __init__(self, module: Module, shape: Shape) -> None:
-        self._module, self.shape = module, shape
-
-    @cached_property
-    def parts(self) -> tuple[LazyArray, ...]:  # type: ignore[override]
-        return (_weight(self._module, self.shape),)
-
-    def read(self, box: Box) -> Array:
-        return self.parts[0].read(box)
-
-    def tile(self, values: int) -> Shape:
-        return self.parts[0].tile(values)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"parts": self.parts, "shape": self.shape}  # the module would bring the whole listing along
