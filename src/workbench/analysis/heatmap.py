@@ -1,8 +1,4 @@
-"""Heatmap tiles. A cell holds the value of largest magnitude among all that it covers, so nothing can hide.
-
-A float's bits, rotated so that the sign comes last, sort as integers by magnitude, with Inf and then NaN on top.
-So the whole reduction is an integer maximum over these *keys*.
-"""
+"""Heatmap tiles. A cell holds the value of largest magnitude among all that it covers, so nothing can hide."""
 
 import weakref
 from collections import deque
@@ -21,9 +17,10 @@ from workbench.core.text import shape_text
 from workbench.core.tiles import Box, Shape, whole
 
 Pair = tuple[int, int]
-_Patches = list[tuple[Pair, Array]]  # grids of keys, each with the position of its first cell
+_Patches = dict[tuple[Pair, Shape], Array]  # grids of bits, by their first cell and their shape
 
 _KEPT_BYTES = 16 << 20  # of the reduction that a plane keeps from its first pass
+_VALUES_A_CELL, _FEWEST_CELLS = 64, 1 << 20  # a view that is fine enough to want more is read afresh
 _MOST_KEPT = 8  # reductions at a time, since a notebook's old widgets live until they are closed
 _QUICK_VALUES = 12 << 20  # a view of more values than this is served from the kept reduction
 _kept: deque["weakref.ref[Plane]"] = deque()
@@ -88,7 +85,10 @@ class Plane:
             array = layout.crop_axis(array, axis, position, position + 1)
         self._array = array
         self._kept: Array | None = None
-        self._kept_step = _steps_within(self.shape, _KEPT_BYTES // _float_type(array.dtype).block_bytes)
+        cells = _KEPT_BYTES // _float_type(array.dtype).block_bytes
+        if not any(source.remote for source in array.sources()):
+            cells = min(cells, max(array.size // _VALUES_A_CELL, _FEWEST_CELLS))
+        self._kept_step = _steps_within(self.shape, cells)
 
     def tile(self, most: Pair, rows: Pair | None = None, columns: Pair | None = None) -> Tile:
         """A range of rows and columns, by default all, in at most about `most` cells down and across."""
@@ -99,13 +99,14 @@ class Plane:
         if from_kept:
             steps = list(map(max, steps, self._kept_step))
         spans = [(start - start % step, stop + -stop % step) for (start, stop), step in zip(spans, steps, strict=True)]
+        (top, _), (left, _) = spans
         if from_kept:
-            keys = self._reduction()
-            for axis, ((start, stop), step, kept) in enumerate(zip(spans, steps, self._kept_step, strict=True)):
-                keys = _pooled(keys[(*[slice(None)] * axis, slice(start // kept, stop // kept))], axis, 0, step // kept)
+            pairs = zip(spans, self._kept_step, strict=True)
+            part = self._reduction()[tuple(slice(start // kept, stop // kept) for (start, stop), kept in pairs)]
+            bits = _pooled(part[None], (0, 0), (steps[0] // self._kept_step[0], steps[1] // self._kept_step[1]))
         else:
-            keys = self._reduce(self._cropped(*spans), (steps[0], steps[1]))
-        return Tile(_values(keys, self._array.dtype), (spans[0][0], spans[1][0]), (steps[0], steps[1]))
+            bits = self._reduce(self._cropped(*spans), (steps[0], steps[1]))
+        return Tile(_values(bits, self._array.dtype), (top, left), (steps[0], steps[1]))
 
     def peak(self) -> tuple[Shape, float]:
         """The full index of a NaN, or else of an Inf, or else of the largest magnitude; and that value."""
@@ -113,9 +114,10 @@ class Plane:
         cell = self._cropped(*((start, start + step) for start, step in zip(corner, self._kept_step, strict=True)))
         place = [start + inside for start, inside in zip(corner, _argmax(self._reduce(cell, (1, 1))), strict=True)]
         fibre = self._cropped(*((start, start + 1) for start in place))
-        keys = _keys(_bits(fibre.read(whole(fibre.shape)), fibre.dtype))
-        index = dict(enumerate(_argmax(keys))) | self._at | dict(zip(self._axes, place, strict=True))
-        value = _values(keys.max().reshape(1), fibre.dtype).item()
+        bits = _bits(fibre.read(whole(fibre.shape)), fibre.dtype)
+        along = _argmax(bits)
+        index = dict(enumerate(along)) | self._at | dict(zip(self._axes, place, strict=True))
+        value = _values(bits[along].reshape(1), fibre.dtype).item()
         return tuple(index.values())[len(index) - self._rank :], value
 
     def _cropped(self, *spans: Pair) -> LazyArray:
@@ -123,22 +125,21 @@ class Plane:
         return layout.crop(self._array, [slice(*sides.get(axis, [None])) for axis in range(len(self._array.shape))])
 
     def _reduction(self) -> Array:
-        keys = self._kept
-        if keys is None:
-            keys = self._kept = self._reduce(self._array, self._kept_step)
+        bits = self._kept
+        if bits is None:
+            bits = self._kept = self._reduce(self._array, self._kept_step)
             _kept.append(weakref.ref(self))
             if len(_kept) > _MOST_KEPT and (oldest := _kept.popleft()()):
                 oldest._kept = None
-        return keys
+        return bits
 
     def _reduce(self, array: LazyArray, step: Pair) -> Array:
         (patches,) = scan([Job((array,), (self._axes, step))], _patch, _join, executor=self._executor, label="Heatmap")
         assert patches
         cells = [-(-array.shape[axis] // size) for axis, size in zip(self._axes, step, strict=True)]
-        grid = np.zeros(cells, patches[0][1].dtype)
-        for (row, column), keys in patches:
-            part = grid[row : row + keys.shape[0], column : column + keys.shape[1]]
-            np.maximum(part, keys, out=part)
+        grid = np.zeros(cells, next(iter(patches.values())).dtype)
+        for (corner, _), bits in patches.items():
+            _pool_into(grid, bits[None], corner, (1, 1))
         return grid
 
 
@@ -159,12 +160,14 @@ def _steps_within(shape: Pair, cells: int) -> Pair:
     return down, across
 
 
-def _argmax(keys: Array) -> list[int]:
-    return [int(position) for position in np.unravel_index(keys.argmax(), keys.shape)]
+def _argmax(bits: Array) -> Shape:
+    """Where the largest magnitude is, in the order of the kernel's keys."""
+    keys = bits << 1 | bits >> 8 * bits.itemsize - 1
+    return tuple(int(position) for position in np.unravel_index(keys.argmax(), keys.shape))
 
 
 def _float_type(dtype: dtypes.DType) -> dtypes.DType:
-    """The float type whose bits make a dtype's keys, which is the one that `kernel_input` gives."""
+    """The float type whose bits stand for a dtype's values, which is the one that `kernel_input` gives."""
     if dtype in (dtypes.BFLOAT16, dtypes.FLOAT16):
         return dtype
     return dtypes.FLOAT32 if dtype.carrier == np.float32 or dtype.carrier.itemsize <= 2 else dtypes.FLOAT64
@@ -178,53 +181,45 @@ def _bits(block: Array, dtype: dtypes.DType) -> Array:
     return block.view(f"u{block.itemsize}")
 
 
-def _keys(bits: Array) -> Array:
-    keys = bits << 1
-    keys |= bits >> 8 * bits.itemsize - 1
-    return keys
-
-
-def _values(keys: Array, dtype: dtypes.DType) -> Array:
+def _values(bits: Array, dtype: dtypes.DType) -> Array:
     kind = _float_type(dtype)
-    values = kind.values((keys >> 1 | keys << 8 * keys.itemsize - 1).view(kind.carrier))
+    values = kind.values(bits.view(kind.carrier))
     return np.ascontiguousarray(values, np.promote_types(values.dtype, np.float32))
 
 
-def _pooled(keys: Array, axis: int, start: int, step: int) -> Array:
-    """The maximum over cells of `step` along an axis, for keys that begin at position `start`.
+def _cells_touched(start: int, count: int, step: int) -> int:
+    return -(-(start % step + count) // step)
 
-    Halving again and again keeps NumPy in long, vectorised loops, which a reduction over a short axis does not.
-    """
-    keys = keys.swapaxes(0, axis)
-    while step > 1 and len(keys) > 1:
-        alone = start % 2
-        pairs = (len(keys) - alone) // 2
-        halved = np.empty_like(keys[: (len(keys) + alone + 1) // 2])
-        halved[0], halved[-1] = keys[0], keys[-1]  # either end may have no partner
-        end = alone + 2 * pairs
-        np.maximum(keys[alone:end:2], keys[alone + 1 : end : 2], out=halved[alone : alone + pairs])
-        keys, start, step = halved, start // 2, step // 2
-    return keys.swapaxes(0, axis)
+
+def _pool_into(grid: Array, bits: Array, corner: Pair, step: Pair) -> None:
+    from workbench.analysis.heatmap_kernels import pool
+
+    keys, halved = np.empty((2, _cells_touched(corner[1], bits.shape[2], step[1]) * step[1]), bits.dtype)
+    pool(bits if bits.flags.carray else bits.copy(), corner, step, grid, keys, halved)
+
+
+def _pooled(bits: Array, corner: Pair, step: Pair) -> Array:
+    """The cells that slices of rows and columns touch, when they begin at `corner`."""
+    if abs(bits.strides[1]) < abs(bits.strides[2]) and bits.shape[1] > 1:  # stored transposed
+        return np.ascontiguousarray(_pooled(bits.swapaxes(1, 2), corner[::-1], step[::-1]).T)
+    grid = np.zeros(list(map(_cells_touched, corner, bits.shape[1:], step)), bits.dtype)
+    _pool_into(grid, bits, (corner[0] % step[0], corner[1] % step[1]), step)
+    return grid
 
 
 def _patch(job: Job, box: Box) -> _Patches:
     (array,), (axes, step) = job.arrays, job.context
     bits, (row, column) = _bits(array.read(box), array.dtype), (box[axis].start for axis in axes)
-    if bits.ndim == 2 and step[0] > 1 and bits.flags.carray:
-        from workbench.analysis.heatmap_kernels import pool_row_keys
-
-        keys = np.zeros((-(-(row % step[0] + len(bits)) // step[0]), bits.shape[1]), bits.dtype)
-        pool_row_keys(bits, row % step[0], step[0], keys)
-    else:
-        spare = tuple(axis for axis in range(bits.ndim) if axis not in axes)
-        keys = _pooled(_keys(bits).max(spare) if spare else _keys(bits), 0, row, step[0])
-    return [((row // step[0], column // step[1]), _pooled(keys, 1, column, step[1]))]
+    slices = np.moveaxis(bits, axes, (-2, -1)) if bits.ndim > 2 else bits
+    patch = _pooled(slices.reshape(-1, *slices.shape[-2:]), (row, column), step)
+    return {((row // step[0], column // step[1]), patch.shape): patch}
 
 
 def _join(patches: _Patches, more: _Patches) -> _Patches:
     """Patches on the same cells become one, or a stack of many slices would keep a grid for each."""
-    joined: dict[tuple[Pair, Shape], Array] = {}
-    for corner, keys in patches + more:
-        earlier = joined.get((corner, keys.shape))
-        joined[corner, keys.shape] = keys if earlier is None else np.maximum(earlier, keys)
-    return [(corner, keys) for (corner, _), keys in joined.items()]
+    for place, bits in more.items():
+        if place in patches:
+            _pool_into(patches[place], bits[None], (0, 0), (1, 1))
+        else:
+            patches[place] = bits
+    return patches
