@@ -1,8 +1,11 @@
 """Displays, the explorer's kernel side, heatmaps and histograms."""
 
+import io
+
 import ml_dtypes
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
@@ -25,6 +28,77 @@ def matrix(inputs, dtype):
         save_file({"w": values.astype(getattr(ml_dtypes, dtype, dtype), copy=False)}, path)
 
     return inputs.made(f"matrix-{dtype}.safetensors", write)
+
+
+def usual_model(inputs):
+    """33 layers of nine small tensors, and one matrix of the size that a small model has."""
+
+    def write(path):
+        modules = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
+        modules += ["input_layernorm", "post_attention_layernorm"]
+        shapes = {f"model.layers.{n}.{m}.weight": (64,) if "norm" in m else (64, 64) for n in range(33) for m in modules}
+        shapes |= {f"model.layers.33.{m}.weight": (1536, 576) for m in modules[4:7]}
+        rng = np.random.default_rng(0)
+        save_file({name: rng.standard_normal(shape).astype(ml_dtypes.bfloat16) for name, shape in shapes.items()}, path)
+
+    return inputs.made("usual-model.safetensors", write)
+
+
+def peer_totals(path):
+    return peer_table(path).groupby("module")[["params", "bytes"]].sum()
+
+
+def as_in_a_notebook(figure):
+    """What matplotlib's inline backend does, at our resolution."""
+    figure.savefig(io.BytesIO(), format="png", dpi=144, bbox_inches="tight")
+
+
+def pandas_plot(path):
+    figure = Figure((8, 3.3))
+    axes = peer_totals(path)["params"].sort_values().plot.barh(ax=figure.subplots(), title="Parameters")
+    axes.bar_label(axes.containers[0])
+    as_in_a_notebook(figure)
+
+
+def matplotlib_tensor(path, name):
+    with safe_open(path, "pt") as file:
+        values = file.get_tensor(name).float().numpy()
+    figure = Figure((9, 3.7))
+    left, right = figure.subplots(ncols=2)
+    figure.colorbar(left.imshow(values, "RdBu_r", aspect="auto"))
+    right.hist(values.ravel(), 80, log=True)
+    as_in_a_notebook(figure)
+
+
+def usual_cases(path):
+    """Fixed costs rule here."""
+
+    def same_totals(ours, theirs):
+        assert ours["params"][theirs.index].tolist() == theirs["params"].tolist()
+
+    def explore():
+        explorer = wb.open(path).explore()
+        explorer.table.answer({"ask": "rows", "with": {"start": 0, "count": 200}})
+        explorer.close()
+
+    name = "model.layers.33.mlp.up_proj.weight"
+    yield Case(
+        "Open and display, 300 tensors",
+        lambda: wb.open(path)._repr_html_(),
+        lambda: peer_totals(path).to_html(),
+        "safe_open",
+    )
+    yield Case(
+        "Summary, 300 tensors", lambda: wb.open(path).summary(), lambda: peer_totals(path), "safe_open", same_totals
+    )
+    yield Case("Plot, 300 tensors", lambda: wb.open(path).plot()._repr_png_(), lambda: pandas_plot(path), "pandas")
+    yield Case(
+        "Plot a matrix, 885K values",
+        lambda: wb.open(path)[name].plot()._repr_png_(),
+        lambda: matplotlib_tensor(path, name),
+        "matplotlib",
+    )
+    yield Case("Explorer: open, 300 tensors", explore, limit_ms=LIMIT_MS)
 
 
 def torch_histogram(path):
@@ -103,18 +177,20 @@ def explorer_cases(store):
 
 def cases(inputs):
     many = inputs.many()
-
-    def peer_overview():
-        return peer_table(many).groupby("module")[["params", "bytes"]].sum().to_html()
-
+    yield from usual_cases(usual_model(inputs))
     yield Case(
-        "Open and display, 90,000 tensors", lambda: wb.open(many)._repr_html_(), peer_overview, "safe_open", target=2
+        "Open and display, 90,000 tensors",
+        lambda: wb.open(many)._repr_html_(),
+        lambda: peer_totals(many).to_html(),
+        "safe_open",
+        target=2,
     )
     yield Case(
         "workbench show, 90,000 tensors",
         lambda: command("show", many),
         lambda: python(
-            "import pandas; from safetensors import safe_open\n"
+            "import pandas; from matplotlib.figure import Figure
+from safetensors import safe_open\n"
             f"file = safe_open({str(many)!r}, 'np'); views = {{n: file.get_slice(n) for n in file.keys()}}\n"
             "rows = {n: (tuple(v.get_shape()), v.get_dtype()) for n, v in views.items()}\n"
             "print(pandas.DataFrame.from_dict(rows, 'index').to_string())"

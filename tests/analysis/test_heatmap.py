@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import workbench as wb
 from workbench.analysis import heatmap
 from workbench.analysis.heatmap import Plane, Tile, shown_axes
-from workbench.core import scan
 
 
 def lazy(values):
@@ -47,7 +46,7 @@ def test_a_tile_is_the_extreme_of_every_cell(data):
     spans = [tuple(sorted(rng.choice(size + 1, 2, replace=False).tolist())) for size in flat.shape]
 
     with pytest.MonkeyPatch.context() as patch:  # so that small arrays take the paths of large ones
-        patch.setattr(scan, "BLOCK_BYTES", data.draw(st.sampled_from([56, 600])))
+        patch.setattr(heatmap, "_BLOCK_BYTES", data.draw(st.sampled_from([56, 600])))
         patch.setattr(heatmap, "_KEPT_BYTES", data.draw(st.sampled_from([64, 1 << 20])))
         patch.setattr(heatmap, "_QUICK_VALUES", data.draw(st.sampled_from([30, 1 << 20])))
         plane = Plane(lazy(values), at)

@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.image import imread
 from safetensors.numpy import save_file
 
 import workbench as wb
@@ -191,6 +192,16 @@ def test_tensors_that_share_a_cell_are_combined_and_the_plot_says_how():
     figure.savefig(io.BytesIO(), dpi=30)
     assert figure.axes[0].collections[0].get_array().tolist() == [[500, 0, None]]
     assert "max of each" in figure.axes[0].get_xlabel()
+
+
+def test_a_plot_suits_any_theme_in_a_notebook_and_is_saved_black_on_white():
+    figure, saved = wb.example().plot(), io.BytesIO()
+    shown = imread(io.BytesIO(figure._repr_png_()[0]))
+    figure.savefig(saved, dpi=100)
+    saved.seek(0)
+    paper, ink = imread(saved), shown[shown[..., 3] == 1][:, :3].mean(axis=1)
+    assert shown[0, 0, 3] == 0 and 0.4 < ink.min() < ink.max() < 0.6
+    assert paper[0, 0].tolist() == [1, 1, 1, 1] and paper[..., :3].max(axis=2).min() == 0
 
 
 def test_a_wrong_plot_lists_the_choices():

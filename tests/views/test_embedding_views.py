@@ -46,7 +46,7 @@ def test_a_plot_shows_an_escape_where_the_font_has_no_glyph(awkward, draw):
 def test_a_title_or_size_keeps_the_tables_own_picture(awkward):
     for table in (awkward.project(), awkward.similarity(range(6))):
         figure = table.plot(title="Six", figsize=(5, 4))
-        assert (figure.axes[0].get_title(), figure.get_size_inches().tolist()) == ("Six", [5, 4])
+        assert (figure.axes[0].get_title("left"), figure.get_size_inches().tolist()) == ("Six", [5, 4])
 
 
 def test_labels_of_a_scatter_do_not_overlap():

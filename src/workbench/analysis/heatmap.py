@@ -12,13 +12,14 @@ from workbench.core import dtypes, layout
 from workbench.core.arrays import LazyArray
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
-from workbench.core.scan import ExecutorLike, Job, scan
+from workbench.core.scan import ExecutorLike, Job, block_tile, scan
 from workbench.core.text import shape_text
 from workbench.core.tiles import Box, Shape, whole
 
 Pair = tuple[int, int]
 _Patches = dict[tuple[Pair, Shape], Array]  # grids of bits, by their first cell and their shape
 
+_BLOCK_BYTES = 4 << 20  # the kernel is so quick that with smaller blocks the threads mostly wait for the GIL
 _KEPT_BYTES = 16 << 20  # of the reduction that a plane keeps from its first pass
 _VALUES_A_CELL, _FEWEST_CELLS = 64, 1 << 20  # a view that is fine enough to want more is read afresh
 _MOST_KEPT = 8  # reductions at a time, since a notebook's old widgets live until they are closed
@@ -134,7 +135,8 @@ class Plane:
         return bits
 
     def _reduce(self, array: LazyArray, step: Pair) -> Array:
-        (patches,) = scan([Job((array,), (self._axes, step))], _patch, _join, executor=self._executor, label="Heatmap")
+        job = Job((array,), (self._axes, step), block_tile((array,), _BLOCK_BYTES))
+        (patches,) = scan([job], _patch, _join, executor=self._executor, label="Heatmap")
         assert patches
         cells = [-(-array.shape[axis] // size) for axis, size in zip(self._axes, step, strict=True)]
         grid = np.zeros(cells, next(iter(patches.values())).dtype)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -12,23 +11,23 @@ from workbench.analysis.embedding_rows import norm_edges
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.text import plural
-from workbench.views.colours import NAN_COLOUR, PALETTE
-from workbench.views.figures import DIVERGING, SEQUENTIAL, label, new_figure
+from workbench.views.colours import GREY, NAN_COLOUR, PALETTE
+from workbench.views.figures import (
+    DIVERGING,
+    SEQUENTIAL,
+    TEXT_POINTS,
+    colour_bar,
+    label,
+    log_counts,
+    new_figure,
+    part_cells,
+    set_title,
+)
 from workbench.views.label_layout import place_labels
 
 MOST_STRIPS = 100
 _MOST_LABELS, _MOST_TICKS, _MOST_NUMBERED, _MOST_GROUPS = 150, 60, 14, 20
-_FONT_POINTS = 9
-
-
-def _colours(name: str) -> Any:
-    return matplotlib.colormaps[name].with_extremes(bad=NAN_COLOUR)
-
-
-def _titled_figure(title: str, size: tuple[float, float]) -> tuple[Figure, Any]:
-    figure, axes = new_figure(*size)
-    axes.set_title(label(title))
-    return figure, axes
+_SIGNED, _DISTANCES = (ramp.with_extremes(bad=NAN_COLOUR) for ramp in (DIVERGING, SEQUENTIAL))
 
 
 def scatter(points: pd.DataFrame, title: str = "", figsize: tuple[float, float] = (8, 5.2)) -> Figure:
@@ -36,14 +35,17 @@ def scatter(points: pd.DataFrame, title: str = "", figsize: tuple[float, float] 
     if not {"id", "token", "pc1", "pc2"} <= set(points.columns):
         raise ArgumentError("The plot needs the columns id, token, pc1 and pc2. Project onto two components or more.")
     points = points.dropna(subset=["pc1", "pc2"])
-    figure, axes = _titled_figure(title, figsize)
+    figure, axes = new_figure(*figsize)
+    set_title(axes, title)
     crowded = len(points) > 2000
     style: dict[str, Any] = {"s": 3 if crowded else 28, "alpha": 0.35 if crowded else 1, "linewidths": 0}
     groups = list(points.groupby("group", sort=False)) if "group" in points else [("", points)]
     marks = [axes.scatter(part["pc1"], part["pc2"], rasterized=crowded, **style) for _, part in groups]
     if "group" in points:
         names = [label(name, 30) for name, _ in groups[:_MOST_GROUPS]]
-        figure.legend(marks[:_MOST_GROUPS], names, loc="outside upper center", ncols=6, frameon=False, fontsize=9)
+        figure.legend(
+            marks[:_MOST_GROUPS], names, loc="outside upper center", ncols=6, frameon=False, fontsize=TEXT_POINTS
+        )
     shares = [f" ({share:.0%} of the variance)" for share in points.attrs.get("explained", ())] + ["", ""]
     axes.set(xlabel=f"first component{shares[0]}", ylabel=f"second component{shares[1]}")
     axes.margins(0.1)
@@ -55,13 +57,13 @@ def scatter(points: pd.DataFrame, title: str = "", figsize: tuple[float, float] 
     figure.draw_without_rendering()
     spots = axes.transData.transform(xy[chosen]) * 72 / figure.dpi
     box = axes.bbox.extents * 72 / figure.dpi
-    offsets = place_labels(spots, [0.6 * _FONT_POINTS * len(text) for text in texts], 1.15 * _FONT_POINTS, box, crowded)
+    offsets = place_labels(spots, [0.6 * TEXT_POINTS * len(text) for text in texts], 1.15 * TEXT_POINTS, box, crowded)
     for text, at, offset in zip(texts, xy[chosen], offsets, strict=True):
         if offset is not None:
             if crowded:  # its own dot is too faint to find
-                axes.plot(*at, ".", color="0.15", markersize=4)
-            line = {"arrowstyle": "-", "color": "0.7", "lw": 0.6, "shrinkA": 0} if offset.far else None
-            options = {"fontsize": _FONT_POINTS, "ha": "center", "va": "center", "arrowprops": line}
+                axes.plot(*at, ".", color=GREY, markersize=4)
+            line = {"arrowstyle": "-", "color": GREY, "lw": 0.5, "shrinkA": 0} if offset.far else None
+            options = {"fontsize": TEXT_POINTS, "ha": "center", "va": "center", "arrowprops": line}
             axes.annotate(text, at, (offset.x, offset.y), textcoords="offset points", **options).set_in_layout(False)
     return figure
 
@@ -75,10 +77,11 @@ def matrix(scores: pd.DataFrame, title: str = "", figsize: tuple[float, float] |
     """A similarity matrix, with its numbers where they fit."""
     values, metric = scores.to_numpy(np.float64), scores.attrs.get("metric", "similarity")
     height, width = (min(1.6 + 0.42 * size, 10) for size in values.shape)
-    figure, axes = _titled_figure(title, figsize or (width + 1.2, height))
+    figure, axes = new_figure(*figsize or (width + 1.2, height))
+    set_title(axes, title)
     top = 1 if metric == "cosine" else np.abs(values[np.isfinite(values)]).max(initial=0) or 1
     limits = {"vmin": -top, "vmax": 0 if metric == "euclidean" else top}
-    image = axes.imshow(values, _colours(SEQUENTIAL if metric == "euclidean" else DIVERGING), **limits)
+    image = axes.imshow(values, _DISTANCES if metric == "euclidean" else _SIGNED, **limits)
     _name_ticks(axes.xaxis, list(scores.columns), rotation=45, ha="right", rotation_mode="anchor")
     _name_ticks(axes.yaxis, list(scores.index))
     axes.spines[:].set_visible(False)
@@ -86,8 +89,8 @@ def matrix(scores: pd.DataFrame, title: str = "", figsize: tuple[float, float] |
         for (row, column), value in np.ndenumerate(values):
             dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.45
             text = f"{value:.2f}" if top < 10 else f"{value:.0f}"
-            axes.text(column, row, text, ha="center", va="center", fontsize=8, color="white" if dark else "black")
-    figure.colorbar(image, label="minus the distance" if metric == "euclidean" else metric, shrink=0.8)
+            axes.text(column, row, text, ha="center", va="center", fontsize=8, color="white" if dark else "#111")
+    colour_bar(image, axes, label="minus the distance" if metric == "euclidean" else metric, shrink=0.8)
     return figure
 
 
@@ -96,12 +99,12 @@ def strips(rows: Array, names: Sequence[str]) -> Figure:
     figure, axes = new_figure(9, min(1.1 + 0.28 * len(rows), 12))
     sizes = np.abs(rows[np.isfinite(rows)])
     top = float((np.quantile(sizes, 0.99) or sizes.max()) if sizes.size else 0) or 1
-    image = axes.imshow(rows, _colours(DIVERGING), vmin=-top, vmax=top, aspect="auto", interpolation="nearest")
+    image = axes.imshow(rows, _SIGNED, vmin=-top, vmax=top, aspect="auto", interpolation="nearest")
     _name_ticks(axes.yaxis, names)
-    axes.hlines(np.arange(1, len(rows)) - 0.5, -0.5, rows.shape[1] - 0.5, "white", linewidth=2)
+    part_cells(image, np.array([(-0.5, row - 0.46) for row in range(len(rows))]), (rows.shape[1], 0.92))
     axes.spines[:].set_visible(False)
     axes.set_xlabel("position in the row")
-    figure.colorbar(image, extend="both", aspect=4 + len(rows), pad=0.015)
+    colour_bar(image, axes, extend="both", aspect=4 + len(rows))
     return figure
 
 
@@ -117,10 +120,9 @@ def norms(table: pd.DataFrame, name: str) -> Figure:
             counts = np.histogram(finite["norm"][mask], edges)[0]
             axes.stairs(counts, edges, fill=True, color=colour, alpha=0.85, label=f"{kind} ({mask.sum():,})")
     if len(finite):
-        axes.set_yscale("log")
-        axes.set_ylim(bottom=0.6)
-        axes.legend(frameon=False, fontsize=9)
+        log_counts(axes, np.histogram(finite["norm"], edges)[0].max())
+        axes.legend(frameon=False, fontsize=TEXT_POINTS)
     left_out = f" ({plural(len(table) - len(finite), 'row')} with NaN or Inf left out)" * (len(finite) < len(table))
     axes.set(xlabel=f"norm of the row{left_out}", ylabel="rows")
-    axes.set_title(label(name), loc="left", fontsize=10)
+    set_title(axes, name)
     return figure

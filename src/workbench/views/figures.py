@@ -4,33 +4,107 @@ import io
 from functools import cache
 from typing import Any
 
-from matplotlib import font_manager
+import numpy as np
+from matplotlib import colormaps, colors, font_manager, ticker
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import GraphicsContextBase
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
+from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure
+from matplotlib.path import Path
 
-from workbench.core.text import printable
-from workbench.views.colours import PALETTE
+from workbench.core.dtypes import Array
+from workbench.core.text import number, printable, short_count
+from workbench.views.colours import GREY, HEATMAP, PALETTE
 
-DIVERGING, SEQUENTIAL = "RdBu_r", "viridis"
+TITLE_POINTS, TEXT_POINTS, SMALL_POINTS = 11, 9, 8.5
+_RAMPS: Any = HEATMAP["light"]
+DIVERGING = colors.LinearSegmentedColormap.from_list("workbench", [*_RAMPS["negative"][:0:-1], *_RAMPS["positive"]])
+SEQUENTIAL = colormaps["viridis"]
+
+
+class _GreyInk(GraphicsContextBase):
+    """Draws black lines and text in grey. Images and fills, whose colours may be data, are left alone."""
+
+    def set_foreground(self, fg: Any, *_: Any, **__: Any) -> None:
+        *rgb, alpha = colors.to_rgba(fg)
+        super().set_foreground(fg if any(rgb) else (GREY, alpha))
+
+
+class _NotebookCanvas(FigureCanvasAgg):
+    def get_renderer(self) -> RendererAgg:
+        renderer: Any = super().get_renderer()
+        renderer.new_gc = _GreyInk
+        return renderer  # type: ignore[no-any-return]
 
 
 class NotebookFigure(Figure):
-    """A figure that shows itself once in a notebook, with no pyplot state to leak."""
+    """A figure that shows itself once in a notebook, with no pyplot state to leak.
+
+    A saved notebook is read in light and dark themes, so there it has no ground and grey ink. `savefig` is as usual.
+    """
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
-        image = io.BytesIO()
-        self.savefig(image, format="png", dpi=144, metadata={"Software": None})
+        image, canvas = io.BytesIO(), self.canvas
+        self.set_canvas(_NotebookCanvas(self))
+        try:
+            self.savefig(image, format="png", dpi=144, transparent=True, metadata={"Software": None})
+        finally:
+            self.set_canvas(canvas)
         return image.getvalue(), {"width": round(self.get_figwidth() * 96)}
+
+    def _ipython_display_(self) -> None:
+        """Once pyplot has been used, its own formatter would otherwise take the place of `_repr_png_`."""
+        from IPython.display import display
+
+        image, size = self._repr_png_()
+        display({"image/png": image, "text/plain": repr(self)}, metadata={"image/png": size}, raw=True)
 
 
 def new_figure(width: float = 8, height: float = 4, **grid: Any) -> tuple[Figure, Any]:
-    """A figure in inches and its axes. Its own white ground keeps it legible in dark themes and on GitHub."""
-    figure = NotebookFigure(figsize=(width, height), layout="constrained", facecolor="white")
+    """A figure in inches and its axes."""
+    figure = NotebookFigure(figsize=(width, height), layout="constrained")
     axes = figure.subplots(**grid)
     for each in figure.axes:
         each.spines[["top", "right"]].set_visible(False)
         each.set_prop_cycle(color=PALETTE)
-        each.tick_params(labelsize=9)
+        _size_text(each, TEXT_POINTS)
     return figure, axes
+
+
+def _size_text(axes: Axes, tick_points: float) -> None:
+    axes.tick_params(labelsize=tick_points)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.label.set_fontsize(TEXT_POINTS)
+
+
+def set_title(axes: Axes, text: str) -> None:
+    axes.set_title(label(text, 80), loc="left", fontsize=TITLE_POINTS)
+
+
+def colour_bar(shades: Any, axes: Any, **options: Any) -> Colorbar:
+    """The key of an image's colours, beside one or several axes."""
+    bar: Colorbar = np.ravel(axes)[0].figure.colorbar(shades, ax=axes, pad=0.02, **options)
+    bar.formatter = ticker.FuncFormatter(lambda tick, _: number(tick))
+    bar.minorticks_off()
+    bar.ax.spines[:].set_visible(False)
+    _size_text(bar.ax, SMALL_POINTS)
+    return bar
+
+
+def log_counts(axes: Axes, most: int) -> None:
+    """A scale of counts on which a lone one still has a bar."""
+    axes.set(yscale="log", ylim=(0.6, max(most, 10) * 1.5))
+    axes.yaxis.set_major_formatter(lambda count, _: short_count(count))
+    axes.yaxis.set_minor_locator(ticker.NullLocator())
+
+
+def part_cells(grid: Artist, corners: Array, size: tuple[float, float]) -> None:
+    """Show a grid only in rectangles at these corners. Unlike white lines, the gaps suit any ground."""
+    assert grid.axes
+    outlines = corners[:, None] + np.multiply([(0, 0), (1, 0), (1, 1), (0, 1)], size)
+    grid.set_clip_path(Path.make_compound_path_from_polys(outlines), grid.axes.transData)
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from workbench.core.text import plural, printable, some
+from workbench.core.text import number, plural, printable, some
 from workbench.views import html
 from workbench.views.colours import NAN_COLOUR, PALETTE
 
@@ -37,21 +37,23 @@ def _by_step(table: pd.DataFrame) -> pd.DataFrame:
     return steps.astype({"median update": "Float64", "largest update": "Float64"})
 
 
+def _first_with(table: pd.DataFrame, column: str) -> list[int]:
+    """The first step that has "nans" or "infs", if any does."""
+    return table.loc[table[column].fillna(0) > 0, "step"].head(1).tolist()
+
+
 def _shown_steps(table: pd.DataFrame) -> pd.DataFrame:
     """Evenly spaced steps of a long run, with the one where NaN first appears."""
     steps = table["step"].unique()
     chosen = steps[np.linspace(0, len(steps) - 1, _MOST_STEPS).round().astype(int)].tolist()
-    chosen += table.loc[table["nans"].fillna(0) > 0, "step"].head(1).tolist()
-    return _by_step(table[table["step"].isin(chosen)])
+    return _by_step(table[table["step"].isin(chosen + _first_with(table, "nans"))])
 
 
 def _alarms(table: pd.DataFrame) -> list[str]:
     alarms = []
     for column, kind in (("nans", "NaN"), ("infs", "Inf")):
-        bad = table[table[column].fillna(0) > 0]
-        if len(bad):
-            step = bad["step"].iloc[0]
-            names = bad.index[bad["step"] == step]
+        for step in _first_with(table, column):
+            names = table.index[(table["step"] == step) & (table[column].fillna(0) > 0)]
             alarms.append(f"{kind} first appears at step {step}, in {plural(len(names), 'tensor')}: {some(names, 3)}.")
     return alarms
 
@@ -84,14 +86,15 @@ def plot(table: pd.DataFrame, columns: Sequence[str]) -> "Figure":
     """For each column, its course by layer and by module. A line is the mean over its tensors."""
     from matplotlib import cm, colors, ticker
 
-    from workbench.views.figures import SEQUENTIAL, label, new_figure
+    from workbench.views.figures import SEQUENTIAL, SMALL_POINTS, colour_bar, label, new_figure, set_title
 
     figure, grid = new_figure(9.5, 0.9 + 2.7 * len(columns), nrows=len(columns), ncols=2, sharex=True, squeeze=False)
     layers = table["layer"].dropna()
-    shades = cm.ScalarMappable(colors.Normalize(0, max(layers.max() if len(layers) else 0, 1)), SEQUENTIAL)
+    ramp = colors.ListedColormap(SEQUENTIAL(np.linspace(0.22, 0.86, 256)))  # each end is lost on one of the themes
+    shades = cm.ScalarMappable(colors.Normalize(0, max(layers.max() if len(layers) else 0, 1)), ramp)
     values = table[list(columns)].astype(float).assign(step=table["step"])
     modules = values[columns[-1]].abs().groupby(table["module"].to_numpy()).mean().nlargest(_MOST_MODULES).index
-    first_nan = table.loc[table["nans"].fillna(0) > 0, "step"].head(1).tolist()
+    first_nan = _first_with(table, "nans")
 
     for column, (by_layer, by_module) in zip(columns, grid, strict=True):
         for layer, rows in values.groupby(table["layer"].array):
@@ -100,24 +103,25 @@ def plot(table: pd.DataFrame, columns: Sequence[str]) -> "Figure":
             line = _course(values[(table["module"] == module).to_numpy()], column)
             by_module.plot(line, ".-", lw=1.4, label=" " + label(module, 44))  # a leading _ would hide it
         for axes, group in ((by_layer, "layer"), (by_module, "module")):
-            axes.set_title(f"{_TITLES.get(column, column)} by {group}", loc="left", fontsize=11)
+            set_title(axes, f"{_TITLES.get(column, column)} by {group}")
             axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
             drawn = np.concatenate([[], *(line.get_ydata() for line in axes.lines)])
             drawn = drawn[np.isfinite(drawn)]
             if len(drawn) and 0 < 30 * drawn.min() < drawn.max():
                 axes.set_yscale("log")
+                axes.yaxis.set_major_formatter(lambda tick, _: number(tick))
+                axes.yaxis.set_minor_locator(ticker.NullLocator())
             for step in first_nan:
                 axes.axvline(step, color=NAN_COLOUR, ls="--", lw=1.2, label=" first NaN")
         if not len(layers):
             by_layer.text(0.5, 0.5, "No name has a layer number", ha="center", transform=by_layer.transAxes)
     for axes in grid[-1]:
-        axes.set_xlabel("step", fontsize=9)
+        axes.set_xlabel("step")
     if len(layers):
-        bar = figure.colorbar(shades, ax=grid[:, 0], aspect=18 * len(columns), pad=0.02)
-        bar.set_label("layer", fontsize=9)
+        bar = colour_bar(shades, grid[:, 0], aspect=18 * len(columns), label="layer")
         bar.locator = ticker.MaxNLocator(integer=True)
     left_out = table["module"].nunique() - len(modules)
     title = f"The {len(modules)} modules with the largest {columns[-1]}" if left_out else None
-    style: dict[str, Any] = {"loc": "outside lower center", "ncols": 3, "frameon": False, "fontsize": 8}
-    figure.legend(*grid[0, 1].get_legend_handles_labels(), title=title, title_fontsize=8.5, **style)
+    style: dict[str, Any] = {"loc": "outside lower center", "ncols": 3, "frameon": False, "fontsize": SMALL_POINTS}
+    figure.legend(*grid[0, 1].get_legend_handles_labels(), title=title, title_fontsize=SMALL_POINTS, **style)
     return figure

@@ -4,18 +4,28 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps, colors, ticker
+from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
-from workbench.core.text import byte_size, number, short_count
-from workbench.views.colours import NAN_COLOUR, PALETTE
-from workbench.views.figures import DIVERGING, SEQUENTIAL, label, new_figure
+from workbench.core.text import byte_size, short_count
+from workbench.views.colours import GREY, NAN_COLOUR, PALETTE
+from workbench.views.figures import (
+    DIVERGING,
+    SEQUENTIAL,
+    SMALL_POINTS,
+    TEXT_POINTS,
+    colour_bar,
+    label,
+    new_figure,
+    part_cells,
+    set_title,
+)
 from workbench.views.overview import share_text
 
-_MOST_BARS, _MOST_MODULES, _MOST_COLUMNS = 20, 60, 512
+_MOST_BARS, _MOST_MODULES, _MOST_COLUMNS, _MOST_PARTED = 20, 60, 512, 48
 _ROW_INCHES = 0.26
 # How the tensors that share a cell, such as a layer's experts, are combined. Any other value is averaged.
 _COMBINE = {"min": "min", "max": "max", "abs_max": "max", "max_abs": "max"}
@@ -43,7 +53,7 @@ def _bar_figure(modules: "pd.Index[str]", title: str) -> tuple[Figure, Axes]:
     axes.set_yticks(range(len(modules)), [label(module) for module in modules])
     axes.set_ylim(len(modules) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
-    axes.set_title(title, loc="left", fontsize=11)
+    set_title(axes, title)
     return figure, axes
 
 
@@ -53,7 +63,8 @@ def parameters(table: pd.DataFrame, noun: str = "parameters") -> Figure:
     total = int(sums.sum())
     figure, axes = _bar_figure(sums.index, f"Where the {short_count(total)} {noun} are")
     bars = axes.barh(range(len(sums)), sums, 0.7)
-    axes.bar_label(bars, [f"{short_count(n)} · {share_text(n / max(total, 1))}" for n in sums], padding=4, fontsize=8.5)
+    texts = [f"{short_count(count)} · {share_text(count / max(total, 1))}" for count in sums]
+    axes.bar_label(bars, texts, padding=4, fontsize=SMALL_POINTS)
     axes.set_xlim(0, max(sums.max(), 1) * 1.25)
     axes.xaxis.set_visible(False)
     axes.spines["bottom"].set_visible(False)
@@ -71,10 +82,10 @@ def dtypes(table: pd.DataFrame) -> Figure:
         name = f"{label(dtype, 24)} ({byte_size(sums[dtype].sum())})"
         axes.barh(range(len(sums)), shares[dtype], 0.7, starts[dtype], label=name, color=PALETTE[place % len(PALETTE)])
     for row, total in enumerate(totals):
-        axes.text(1.02, row, byte_size(total), va="center", fontsize=8.5)
+        axes.text(1.02, row, byte_size(total), va="center", fontsize=SMALL_POINTS)
     axes.set_xlim(0, 1)
     axes.xaxis.set_major_formatter(ticker.PercentFormatter(1))
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=TEXT_POINTS)
     return figure
 
 
@@ -105,27 +116,26 @@ def by_layer(
 
     figure, axes = new_figure(min(5.5 + 0.3 * grid.shape[1], 10), 1.3 + _ROW_INCHES * len(grid))
     norm, ramp = _colour_scale(combined[np.isfinite(combined)].to_numpy())
-    lines = {"edgecolors": "white", "linewidth": 0.6 if grid.shape[1] < 70 else 0}
-    mesh = axes.pcolormesh(np.ma.masked_invalid(grid.to_numpy()), cmap=ramp, norm=norm, **lines)
+    mesh = axes.pcolormesh(np.ma.masked_invalid(grid.to_numpy()), cmap=ramp, norm=norm)
+    if grid.shape[1] <= _MOST_PARTED:
+        part_cells(mesh, np.argwhere(np.ones(grid.shape[::-1])) + 0.025, (0.95, 0.95))
     if undefined.any():
         axes.plot(*np.array(np.nonzero(undefined))[::-1] + 0.5, "x", color=NAN_COLOUR)
         notes.append("× has no finite value")
+    if grid.columns[-1] == len(layers):
+        notes.append(f"the last column has no {across}")
     names = [label(layers[column], 12) if column < len(layers) else "–" for column in map(int, grid.columns)]
     stride = -(-len(names) * max(2, *map(len, names)) // 44)
     axes.set_xticks(np.arange(0, len(names), stride) + 0.5, names[::stride])
     axes.set_yticks(np.arange(len(grid)) + 0.5, [label(modules[row]) for row in grid.index])
     axes.invert_yaxis()
-    axes.set_xlabel(" · ".join([across, *notes]), fontsize=9)
+    axes.set_xlabel(" · ".join([across, *notes]))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    axes.set_title(label(title or f"{value} by {across} and module", 80), loc="left", fontsize=11)
-    bar = figure.colorbar(mesh, ax=axes, aspect=max(len(grid) * 1.6, 5), pad=0.02)
+    set_title(axes, title or f"{value} by {across} and module")
+    bar = colour_bar(mesh, axes, aspect=max(len(grid) * 1.6, 5))
     if isinstance(norm, colors.LogNorm):
         bar.locator = ticker.LogLocator(subs=(1, 2, 5) if norm.vmax < 300 * norm.vmin else (1,))  # type: ignore[operator]
-    bar.formatter = ticker.FuncFormatter(lambda tick, _: number(tick))
-    bar.minorticks_off()
-    bar.ax.tick_params(labelsize=8.5)
-    bar.ax.spines[:].set_visible(False)
     return figure
 
 
@@ -134,9 +144,9 @@ def _colour_scale(values: Array) -> tuple[colors.Normalize, colors.Colormap]:
     low, high = values.min(initial=0), values.max(initial=0)
     if low < 0:
         reach = max(-low, high)
-        return colors.Normalize(-reach, reach), colormaps[DIVERGING]
+        return colors.Normalize(-reach, reach), DIVERGING
     least = values[values > 0].min(initial=high) or 1
-    ramp = colormaps[SEQUENTIAL].with_extremes(under="#e8eaed")
+    ramp = SEQUENTIAL.with_extremes(under=(GREY, 0.18))
     if high > 8 * least:
         return _LogNorm(least, high), ramp
     return colors.Normalize(least * (0.999 if high > 1.01 * least else 0.5), high or 1), ramp

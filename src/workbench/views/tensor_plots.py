@@ -16,17 +16,25 @@ from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import number, shape_text
-from workbench.views.colours import HEATMAP, INF_COLOUR, NAN_COLOUR
-from workbench.views.figures import label, new_figure
+from workbench.views.colours import GREY, INF_COLOUR, NAN_COLOUR
+from workbench.views.figures import (
+    DIVERGING,
+    SMALL_POINTS,
+    TEXT_POINTS,
+    TITLE_POINTS,
+    colour_bar,
+    label,
+    log_counts,
+    new_figure,
+)
 
 _CELLS = (256, 384)  # fewer than the pixels, so that no cell is dropped
 _MOST_RINGS, _MOST_POINTS = 40, 16_384
 _LARGEST_ON_AXIS = 1e300  # matplotlib's own arithmetic overflows near the largest float64
 _MARKS = ("NaN", np.isnan, NAN_COLOUR, "o"), ("Inf", np.isinf, INF_COLOUR, "s")
 _LEGEND: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
-_LEGEND |= {"ncols": 2, "frameon": False, "fontsize": 9}
-_RAMPS: Any = HEATMAP["light"]
-_RAMP = colors.LinearSegmentedColormap.from_list("workbench", [*_RAMPS["negative"][:0:-1], *_RAMPS["positive"]])
+_LEGEND |= {"ncols": 2, "frameon": False, "fontsize": TEXT_POINTS}
+_NOTE: dict[str, Any] = {"loc": "left", "fontsize": SMALL_POINTS, "color": GREY}
 
 
 def tensor_figure(
@@ -43,25 +51,24 @@ def tensor_figure(
         figure, left = new_figure(7, 4.2 if kind == "heatmap" else 3)
         right = left
     if kind is None and array.size == max(array.shape, default=1):
-        draw_points(left, array, labels, executor)
+        _draw_points(left, array, labels, executor)
     elif kind != "histogram":
-        draw_heatmap(left, array, labels, executor)
+        _draw_heatmap(left, array, labels, executor)
     if kind != "heatmap":
-        draw_histogram(right, histogram(array, executor=executor), array.size)
+        _draw_histogram(right, histogram(array, executor=executor), array.size)
     dtype = f"{array.dtype}, by magnitude" if array.dtype.kind == "complex" else array.dtype
-    figure.suptitle(f"{label(name, 70)}   {label(shape_text(array.shape), 40)} {dtype}", fontsize=11)
+    title = f"{label(name, 70)} · {label(shape_text(array.shape), 40)} · {dtype}"
+    figure.suptitle(title, x=0.01, ha="left", fontsize=TITLE_POINTS)
     return figure
 
 
-def draw_histogram(axes: Axes, bins: pd.DataFrame, size: int) -> None:
-    """Counts on a log scale, on which a lone outlier still has a bar."""
+def _draw_histogram(axes: Axes, bins: pd.DataFrame, size: int) -> None:
     counts, edges = bins["count"].to_numpy(), np.append(bins["left"], bins["right"].iloc[-1])
-    axes.set_yscale("log")
-    axes.set_ylim(0.6, max(counts.max(), 10) * 1.5)
+    log_counts(axes, counts.max())
     axes.stairs(counts, _on_axis(edges), fill=True)
     left_out = size - counts.sum()
-    axes.set_xlabel("value" + (f" ({left_out:,} NaN or Inf left out)" if left_out else ""), fontsize=9)
-    axes.set_ylabel("count", fontsize=9)
+    axes.set_xlabel("value" + (f" ({left_out:,} NaN or Inf left out)" if left_out else ""))
+    axes.set_ylabel("count")
     axes.locator_params(axis="x", nbins=5)
 
 
@@ -72,7 +79,7 @@ def _on_axis(values: Array) -> Array:
     return values
 
 
-def draw_points(axes: Axes, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> None:
+def _draw_points(axes: Axes, array: LazyArray, labels: Sequence[str], executor: ExecutorLike) -> None:
     """A vector's values. Colours centred on zero cannot tell apart a norm's weights, which are all near 1."""
     tile = Plane(array, executor=executor).tile((_MOST_POINTS, _MOST_POINTS))
     values, step = _on_axis(tile.values.ravel()), max(tile.step)
@@ -83,19 +90,19 @@ def draw_points(axes: Axes, array: LazyArray, labels: Sequence[str], executor: E
             axes.vlines(places[found], 0, 1, colour, label=name, transform=axes.get_xaxis_transform())
             axes.legend(**_LEGEND)
     axes.xaxis.set_major_locator(_whole_numbers())
-    axes.set_ylabel("value", fontsize=9)
+    axes.set_ylabel("value")
     if array.shape:
         axis = array.shape.index(array.size)
-        axes.set_xlabel(label(labels[axis] or f"axis {axis}"), fontsize=9)
+        axes.set_xlabel(label(labels[axis] or f"axis {axis}"))
     if step > 1:
-        axes.set_title(f"each point: the largest magnitude of {step:,}", loc="left", fontsize=8.5, color="#666")
+        axes.set_title(f"each point: the largest magnitude of {step:,}", **_NOTE)
 
 
 def _whole_numbers() -> ticker.Locator:
     return ticker.MaxNLocator(6, integer=True, min_n_ticks=1)
 
 
-def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: ExecutorLike = None) -> None:
+def _draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: ExecutorLike) -> None:
     plane = Plane(array, executor=executor)
     tile = plane.tile(_CELLS)
     (rows, columns), scale = np.multiply(tile.values.shape, tile.step), tile.colour_scale()
@@ -104,7 +111,7 @@ def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: 
         "aspect": "auto",
         "interpolation": "nearest",
     }
-    image = axes.imshow(scale.along(tile.values), _RAMP, vmin=-1, vmax=1, **placing)
+    image = axes.imshow(scale.along(tile.values), DIVERGING, vmin=-1, vmax=1, **placing)
     for name, find, colour, marker in _MARKS:
         if (found := find(tile.values)).any():
             axes.imshow(np.ma.masked_equal(found, False), colors.ListedColormap([colour]), **placing)
@@ -118,13 +125,12 @@ def draw_heatmap(axes: Axes, array: LazyArray, labels: Sequence[str], executor: 
     titles = ["", "", *(labels[axis] or f"axis {axis}" for axis in shown_axes(array.shape))][-2:]
     for axis, title in zip((axes.yaxis, axes.xaxis), titles, strict=True):
         axis.set_major_locator(_whole_numbers() if title else ticker.NullLocator())
-        axis.set_label_text(label(title), fontsize=9)
+        axis.set_label_text(label(title))
     if tile.values.size < array.size:
-        axes.set_title("each cell: the largest magnitude that it covers", loc="left", fontsize=8.5, color="#666")
+        axes.set_title("each cell: the largest magnitude that it covers", **_NOTE)
     axes.spines[:].set_visible(False)
 
-    bar = axes.figure.colorbar(image, ax=axes, pad=0.02, aspect=25)
+    bar = colour_bar(image, axes, aspect=25)
     ticks = np.unique([-scale.peak, -scale.usual, 0, scale.usual, scale.peak])
-    bar.set_ticks(scale.along(ticks).tolist(), labels=[number(float(f"{tick:.3g}")) for tick in ticks], fontsize=8.5)
+    bar.set_ticks(scale.along(ticks).tolist(), labels=[number(float(f"{tick:.3g}")) for tick in ticks])
     bar.ax.set_ylim(*scale.along(ticks[[0, -1]]))
-    bar.ax.spines[:].set_visible(False)
