@@ -36,7 +36,9 @@ def usual_model(inputs):
     def write(path):
         modules = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
         modules += ["input_layernorm", "post_attention_layernorm"]
-        shapes = {f"model.layers.{n}.{m}.weight": (64,) if "norm" in m else (64, 64) for n in range(33) for m in modules}
+        shapes = {
+            f"model.layers.{n}.{m}.weight": (64,) if "norm" in m else (64, 64) for n in range(33) for m in modules
+        }
         shapes |= {f"model.layers.33.{m}.weight": (1536, 576) for m in modules[4:7]}
         rng = np.random.default_rng(0)
         save_file({name: rng.standard_normal(shape).astype(ml_dtypes.bfloat16) for name, shape in shapes.items()}, path)
@@ -189,8 +191,7 @@ def cases(inputs):
         "workbench show, 90,000 tensors",
         lambda: command("show", many),
         lambda: python(
-            "import pandas; from matplotlib.figure import Figure
-from safetensors import safe_open\n"
+            "import pandas; from safetensors import safe_open\n"
             f"file = safe_open({str(many)!r}, 'np'); views = {{n: file.get_slice(n) for n in file.keys()}}\n"
             "rows = {n: (tuple(v.get_shape()), v.get_dtype()) for n, v in views.items()}\n"
             "print(pandas.DataFrame.from_dict(rows, 'index').to_string())"
