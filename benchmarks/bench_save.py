@@ -2,6 +2,8 @@
 
 import filecmp
 import shutil
+from functools import partial
+from itertools import product
 
 import gguf
 import numpy as np
@@ -39,6 +41,8 @@ def torch_rewrite(edit):
 
 
 def gguf_quantise(kind):
+    """Matrices in `kind`, and vectors as they are."""
+
     def write(source, target):
         writer = gguf.GGUFWriter(target, "llama")
         for name, tensor in load_file(source).items():
@@ -77,6 +81,15 @@ def torch_preview(source):
 def same_losses(ours, theirs):
     found = ours.table.loc[list(theirs), ["overflows", "zeroed", "max_abs", "rel_l2"]]
     np.testing.assert_allclose(found, list(theirs.values()), rtol=1e-3)
+
+
+def write_small(path, layers, width):
+    """A small model in float32, with ten tensors a layer."""
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for layer, part in product(range(layers), ("q", "k", "v", "up", "down")):
+        tensors[f"layers.{layer}.{part}.weight"] = torch.randn(width, width, generator=generator)
+        tensors[f"layers.{layer}.{part}.bias"] = torch.randn(width, generator=generator)
+    save_file(tensors, path)
 
 
 def cases(inputs):
@@ -119,6 +132,13 @@ def cases(inputs):
         ours = saving(lambda store, kind=kind: store.cast(kind.name))
         name = f"Quantise and save, 1 GB float32 to {kind.name}"
         yield case(name, single, ours, gguf_quantise(kind), "gguf", same_blocks, ".gguf", target=2)
+
+    for label, layers, width in (("1 MB in 20", 2, 160), ("10 MB in 20", 2, 512), ("10 MB in 300", 30, 128)):
+        small = inputs.made(f"small-{layers}-{width}.safetensors", partial(write_small, layers=layers, width=width))
+        yield case(f"Cast and save, {label} tensors", small, half, torch_half, "torch")
+        yield case(f"Save as .npz, {label} tensors", small, unchanged, numpy_savez, "numpy.savez", same_arrays, ".npz")
+        ours, peer = saving(lambda store: store.cast("Q8_0")), gguf_quantise(gguf.GGMLQuantizationType.Q8_0)
+        yield case(f"Quantise and save, {label} tensors", small, ours, peer, "gguf", same_blocks, ".gguf")
 
     def write_huge(path):
         save_file(
