@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 import sys
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import workbench as wb
 from tests import needs
 from tests.formats.suite import FormatSuite, messages, open_damaged
-from workbench.formats import orbax, zarr_chunks
+from workbench.formats import zarr_arrays, zarr_chunks
 
 ocp = needs.package("orbax.checkpoint")
 serialization = needs.package("flax.serialization")
@@ -67,12 +68,14 @@ class TestSeparate(TestPooled):
 def streamed(monkeypatch):
     """Every chunk counts as large, and tensorstore may read none."""
     needs.package("zstandard")
-    monkeypatch.setattr(zarr_chunks, "LARGE_BYTES", 0)
-    monkeypatch.delattr(orbax, "_ZarrArray")
+    monkeypatch.setattr(zarr_arrays, "LARGE_BYTES", 0)
+    monkeypatch.delattr(zarr_arrays, "_TensorstoreArray")
 
 
 @pytest.mark.parametrize("chunk_bytes", [None, 5000])
-@pytest.mark.parametrize("options", [{}, {"use_zarr3": True}, {"use_ocdbt": False}])
+@pytest.mark.parametrize(
+    "options", [{}, {"use_zarr3": True}, {"use_ocdbt": False}, {"use_zarr3": True, "use_compression": False}]
+)
 def test_large_chunks_are_streamed_in_any_order(tmp_path, streamed, options, chunk_bytes):
     rng = np.random.default_rng(0)
     tree = {"a": rng.random((60, 90), np.float32), "b": rng.random((20, 30, 40)).astype(ml_dtypes.bfloat16)}
@@ -84,6 +87,65 @@ def test_large_chunks_are_streamed_in_any_order(tmp_path, streamed, options, chu
             box = tuple(slice(*sorted(rng.choice(size + 1, 2, replace=False))) for size in array.shape)
             np.testing.assert_array_equal(store[name][box], array[box])
     assert set(wb.diff(store, tree).table["status"]) == {"same"}
+
+
+def write_zarr(folder, array, chunk, compressor, kvstore=None):
+    """One array called w, cut as a mesh of devices would cut it."""
+    tensorstore = needs.package("tensorstore")
+    tree = {"tree_metadata": {"w": {"key_metadata": [{"key": "w"}], "value_metadata": {}}}}
+    (folder / "_METADATA").write_text(json.dumps(tree))
+    metadata = {"shape": array.shape, "chunks": chunk, "dtype": array.dtype.str, "compressor": compressor}
+    spec = {"driver": "zarr", "kvstore": kvstore or folder.as_uri() + "/", "path": "w", "metadata": metadata}
+    tensorstore.open(spec | {"context": {"file_io_sync": False}}, create=True).result().write(array).result()
+
+
+@pytest.mark.parametrize("compressor", ["zstd", "zlib"])  # one is streamed, and tensorstore reads the other
+def test_a_row_across_many_chunks_decodes_each_once(tmp_path, monkeypatch, compressor):
+    monkeypatch.setattr(zarr_arrays, "LARGE_BYTES", 0)
+    monkeypatch.setattr(zarr_chunks, "PIECE_BYTES", 256)
+    rng = np.random.default_rng(0)
+    array = rng.random((50, 3, 61), np.float32)
+    write_zarr(tmp_path, array, (20, 2, 6), {"id": compressor})
+    tensor = wb.open(tmp_path)["w"]
+    wide, decoded = wb.open(tmp_path).checkpoint.listing["w"], []
+    read = wide.parts[0].read
+    monkeypatch.setattr(wide.parts[0], "read", lambda box: decoded.append(read(box)) or decoded[-1])
+    for row in range(50):
+        np.testing.assert_array_equal(wide.read(np.s_[row : row + 1, 0:3, 0:61])[0], array[row])
+    assert sum(block.size for block in decoded) == array.size
+    assert zarr_chunks._slots.take(wide) is None  # the temporary file is gone
+    for _ in range(12):
+        box = tuple(slice(*sorted(rng.choice(size + 1, 2, replace=False))) for size in array.shape)
+        np.testing.assert_array_equal(tensor[box], array[box])
+    assert wb.diff(tmp_path, {"w": array}).table.loc["w", "status"] == "same"
+
+
+def test_a_row_across_many_chunks_holds_few_in_memory(tmp_path):
+    array = np.broadcast_to(np.arange(128 * 64, dtype=np.float32), (2048, 128 * 64))  # 64 chunks of 1 MB
+    write_zarr(tmp_path, array, (2048, 128), {"id": "zstd", "level": 1})
+    wide = wb.open(tmp_path).checkpoint.listing["w"]
+    assert isinstance(wide.sources()[0], zarr_chunks.Unzipped)  # tracemalloc would not see tensorstore's memory
+    tracemalloc.start()
+    try:
+        np.testing.assert_array_equal(wide.read(np.s_[7:8, 0 : 128 * 64]), array[:1])
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_pool_whose_index_has_several_levels(tmp_path, streamed):
+    array = np.random.default_rng(0).random((24, 5))
+    config = {"max_decoded_node_bytes": 200, "max_inline_value_bytes": 20}
+    write_zarr(tmp_path, array, (1, 5), None, {"driver": "ocdbt", "base": tmp_path.as_uri() + "/", "config": config})
+    np.testing.assert_array_equal(wb.open(tmp_path)["w"].numpy(), array)
+
+
+def test_a_chunk_too_large_to_allocate_does_not_end_the_process(tmp_path):
+    write_zarr(tmp_path, np.ones(7), (7,), {"id": "zlib"})
+    described = tmp_path / "w" / ".zarray"
+    described.write_text(json.dumps(json.loads(described.read_text()) | {"chunks": [1 << 40]}))
+    with pytest.raises(wb.WorkbenchError, match="8.8 TB"):
+        wb.open(tmp_path)["w"].numpy()
 
 
 @pytest.mark.parametrize("spoil", [lambda data: data[:-9], lambda data: data[3:], lambda data: data * 2])
@@ -134,7 +196,7 @@ def test_without_tensorstore_the_error_gives_the_install_line(tmp_path, monkeypa
 
 
 def test_a_forked_process_is_told_to_spawn(tmp_path, monkeypatch):
-    store = wb.open(save(tmp_path, TREE))
-    monkeypatch.setattr(orbax, "_first_process", lambda: -1)
+    store = wb.open(save(tmp_path, {"w": np.ones((9, 9))}))
+    monkeypatch.setattr(zarr_arrays, "_first_process", lambda: -1)
     with pytest.raises(wb.WorkbenchError, match="spawn"):
-        store[NAMES[0]].numpy()
+        store["w"].numpy()

@@ -30,6 +30,9 @@ class Buffer:
         return self._data, at
 
     def read(self, offset: int, length: int) -> bytes:
+        at = offset - self._start
+        if 0 <= at <= len(self._data) - length:
+            return self._data[at : at + length]
         if offset + length > self.source.size:
             raise self.past_the_end()
         limits.enforce(length, limits.HEADER_BYTES, "bytes in one header field", self.source.name)

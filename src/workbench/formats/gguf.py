@@ -103,9 +103,8 @@ def _check_names(file: File, listing: Listing, entries: list[Entry]) -> tuple[Li
     repeats = [name for name, count in Counter(entry.name for entry in entries).items() if count > 1]
     message = f"More than one tensor is called {some(repeats)}, so there is no telling which is meant. Convert again."
     rows = np.array([listing.rows[name] for name in repeats])
-    return ranges.lose(listing, rows, f"{file.name} has two tensors of this name"), [
-        Finding("error", file.name, message)
-    ]
+    why = f"{file.name} has two tensors of this name"
+    return ranges.lose(listing, rows, why), [Finding("error", file.name, message)]
 
 
 def _check_rows(file: File, listing: Listing) -> tuple[Listing, list[Finding]]:
@@ -139,7 +138,7 @@ def _check_padding(
         findings.append(Finding("warning", file.name, message))
     if (extra := file.source.size - int(padded[-1])) > 0:
         advice = f"Every tensor is present. Save this store again, or cut the file to {padded[-1]:,} bytes."
-        if file.source.read(int(padded[-1]), min(extra, 4)) == b"GGUF":
+        if file.source.read(int(padded[-1]), min(extra, 4)) == MAGIC:
             advice = "They are another GGUF file. Parts of a split model cannot be joined by cat: keep them apart."
         message = f"The file has {extra:,} trailing bytes after its last tensor. {advice}"
         findings.append(Finding("warning", file.name, message))

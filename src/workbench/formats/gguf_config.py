@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core import limits
 from workbench.core.listing import Listing
 from workbench.formats.gguf_metadata import ARRAY, NUMBER_TYPES, TYPE_NAMES, Field, Metadata
 
@@ -42,7 +43,6 @@ MODEL_TYPES = {
     "qwen3moe": "qwen3_moe",
     "starcoder": "gpt_bigcode",
 }
-_MOST_LAYERS = 4096
 
 
 def model_config(metadata: Metadata, listing: Listing) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def model_config(metadata: Metadata, listing: Listing) -> dict[str, Any]:
 
 def _setting(field: Field) -> Any:
     """A number, or a list of one for each layer where they differ; None for anything else."""
-    if field.type == ARRAY and field.item_type in NUMBER_TYPES and 0 < (field.count or 0) <= _MOST_LAYERS:
+    if field.type == ARRAY and field.item_type in NUMBER_TYPES and 0 < (field.count or 0) <= limits.CONFIG_REPEATS:
         return field.value[0] if len(set(field.value)) == 1 else field.value
     if TYPE_NAMES[field.type] == "float32":
         return float(str(np.float32(field.value)))  # 1e-05 as it was typed, not 9.99999974e-06

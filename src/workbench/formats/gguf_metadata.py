@@ -17,7 +17,7 @@ TYPE_NAMES = (
     *("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "bool"),
     *("string", "array", "uint64", "int64", "float64"),
 )
-UINT32, STRING, ARRAY = map(TYPE_NAMES.index, ("uint32", "string", "array"))
+STRING, ARRAY = map(TYPE_NAMES.index, ("string", "array"))
 NUMBER_TYPES = {kind: np.dtype(name) for kind, name in enumerate(TYPE_NAMES) if kind not in (STRING, ARRAY)}
 ARRAY_HEAD_BYTES = 12  # the type of the items, and how many there are
 

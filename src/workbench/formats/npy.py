@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.core import dtypes, tiles
+from workbench.core import dtypes, limits, tiles
 from workbench.core.arrays import LazyArray, UnreadableArray
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.dtypes import DType
 from workbench.core.errors import FormatError
-from workbench.core.listing import count_values
 from workbench.core.sources import ByteSource
 from workbench.core.stored import StoredArray
 from workbench.core.text import some
@@ -46,7 +45,7 @@ class Header(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return _dtype(self.descr)
+        return dtype_of(self.descr)
 
     def array(self, source: ByteSource, offset: int) -> LazyArray:
         """The array whose header, or whose data where there is no header, starts at `offset`."""
@@ -88,9 +87,10 @@ def read_header(source: ByteSource, offset: int, size: int, where: str) -> Heade
             f"{where} is truncated inside its .npy header, which needs {length:,} bytes. Download or copy it again."
         )
     if data.startswith(MAGIC) and length <= _LONGEST_HEADER:
-        data += source.read(offset + len(data), max(0, length - len(data)))
+        if length > len(data):
+            data = source.read(offset, length)
         if header := _parse(data[start:length], length):
-            count_values([header.shape], where)
+            limits.enforce(len(header.shape), limits.RANK, "axes in one tensor", where)
             return header
     raise FormatError(
         f"The .npy header of {where} should give descr, fortran_order and shape, but begins {data[:80]!r}. "
@@ -116,7 +116,8 @@ def is_shape(value: Any) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _dtype(descr: str) -> DType:
+def dtype_of(descr: str) -> DType:
+    """The dtype for NumPy's code, such as "<f4", or for a name."""
     code = descr.lstrip("<>|=")
     if code in _UNNAMED:
         return _UNNAMED[code][1]

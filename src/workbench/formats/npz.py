@@ -10,7 +10,7 @@ from workbench.core.text import some
 from workbench.formats import npy, zips
 from workbench.formats.base import File
 from workbench.formats.files import in_parallel
-from workbench.formats.rows import Rows, lost_finding
+from workbench.formats.rows import Rows, lost_finding, why_truncated
 
 
 def recognise(file: File) -> bool:
@@ -48,8 +48,7 @@ def read(file: File) -> Checkpoint:
             continue
         headers[name], array, is_whole = result
         if not is_whole:
-            why = f"{file.name} is truncated before the end of this tensor; download or copy the file again"
-            array = UnreadableArray(array.shape, array.dtype, why)
+            array = UnreadableArray(array.shape, array.dtype, why_truncated(file))
             lost.append(name)
         rows.add(name, array)
     if failed and not rows:

@@ -20,7 +20,7 @@ from workbench.formats.buffer import PastTheEnd
 from workbench.formats.onnx_fields import Attribute, Function, Graph, Model, Node, SparseTensor, Tensor
 from workbench.formats.parts import Embedded
 from workbench.formats.protobuf import Fields, Span
-from workbench.formats.rows import Rows, lost_finding
+from workbench.formats.rows import Lost, Rows, lost_finding, why_truncated
 
 _NUMBERS = {Model.IR_VERSION: "ir_version", Model.VERSION: "model_version"}
 _TEXTS = {
@@ -37,12 +37,12 @@ _FIXED_FIELDS = {
     "complex128": Tensor.DOUBLES,
 }
 _VARINT_FIELDS = {"int64": Tensor.INT64S, "uint32": Tensor.UINT64S, "uint64": Tensor.UINT64S}
+_TENSOR_ATTRIBUTES = {
+    *(Attribute.TENSOR, Attribute.TENSORS, Attribute.SPARSE_TENSOR, Attribute.SPARSE_TENSORS),
+    *(Attribute.GRAPH, Attribute.GRAPHS),
+}
 _NEWEST_PLAUSIBLE_IR = 40
 _DISAGREES = "its data disagrees with its shape and dtype; export the model again"
-
-
-class _Lost(Exception):
-    """Why a tensor has no values; the text completes "The values cannot be read: ..."."""
 
 
 def recognise(file: File) -> bool:
@@ -92,7 +92,6 @@ class _Walk:
         self.stated_bytes: dict[int, int] = {}  # by row, for dtypes of unknown size
         self.end = 0  # as far as the fields seen so far reach
         self._external: dict[str, ByteSource | str] = {}
-        self._claims: dict[tuple[Any, ...], int] = {}
 
     def model(self, model: Span) -> None:
         has_graph = False
@@ -153,6 +152,8 @@ class _Walk:
             return
         operator, outputs = node.text(Node.OPERATOR), node.spans(Node.OUTPUTS)
         for attribute in map(Span.fields, node.spans(Node.ATTRIBUTES)):
+            if operator != "Constant" and _TENSOR_ATTRIBUTES.isdisjoint(attribute):
+                continue
             for graph in (*attribute.spans(Attribute.GRAPH), *attribute.spans(Attribute.GRAPHS)):
                 self._graph(graph, depth + 1)
             dense = attribute.spans(Attribute.TENSOR) + attribute.spans(Attribute.TENSORS)
@@ -187,29 +188,26 @@ class _Walk:
         limits.enforce(len(shape), limits.RANK, "axes in one tensor", self.file.source.name)
         if min(shape, default=0) < 0:
             raise FormatError(f"In {self.file.source.name}, {name!r:.200} has a negative size. Export it again.")
-        external = onnx_fields.properties(tensor.spans(Tensor.EXTERNAL_DATA)) if tensor.integer(Tensor.LOCATION) else {}
+        is_external = tensor.integer(Tensor.LOCATION)
+        external = onnx_fields.properties(tensor.spans(Tensor.EXTERNAL_DATA)) if is_external else {}
         needed = dtype.nbytes(prod(shape))
         try:
             if dtype.kind == "opaque":
                 inside = sum(span.size for n in (Tensor.RAW, Tensor.STRINGS) for span in tensor.spans(n))
                 self.stated_bytes[row] = min(inside, self.file.source.size) + (_whole(external.get("length", "")) or 0)
             if not needed:
-                source, offset = self.file.source, 0
-            elif tensor.integer(Tensor.LOCATION):
+                self.rows.add_stored(name, shape, dtype, self.file.source, 0)
+            elif is_external:
                 source, offset = self._outside(external, needed)
-                self.rows.files[row] = printable(external["location"], 200)
-                first = self._claims.setdefault((source, offset, shape, dtype), row)
-                if first != row:
-                    self.rows.ties[first] = self.rows.ties[row] = (self.file.source.name, first)
+                self.rows.add_stored(name, shape, dtype, source, offset, printable(external["location"], 200))
+                self.rows.tie((source, offset, shape, dtype))
             else:
-                source, offset = self._inside(tensor, dtype, needed)
-            self.rows.add_stored(name, shape, dtype, source, offset)
-        except _Lost as error:
+                self.rows.add_stored(name, shape, dtype, *self._inside(tensor, dtype, needed))
+        except Lost as error:
             self.rows.add(name, UnreadableArray(shape, dtype, str(error)))
             self.lost.setdefault(str(error), []).append(name)
         except PastTheEnd:
-            why = f"{self.file.name} is truncated before the end of this tensor; download or copy the file again"
-            self.rows.add(name, UnreadableArray(shape, dtype, why))
+            self.rows.add(name, UnreadableArray(shape, dtype, why_truncated(self.file)))
             self.cut.append(name)
             raise
 
@@ -231,7 +229,7 @@ class _Walk:
         else:
             data = np.array(tensor.integers(number), np.int64).astype(f"<u{width}").tobytes()
         if len(data) != needed:
-            raise _Lost(_DISAGREES)
+            raise Lost(_DISAGREES)
         return Embedded(data, self.file.source), 0
 
     def _outside(self, entry: dict[str, str], needed: int) -> tuple[ByteSource, int]:
@@ -241,12 +239,12 @@ class _Walk:
             self._external[location] = self._find(location)
         source = self._external[location]
         if isinstance(source, str):
-            raise _Lost(source)
+            raise Lost(source)
         if offset is None or _whole(entry.get("length", "")) not in (None, 0, needed):
-            raise _Lost(_DISAGREES)
+            raise Lost(_DISAGREES)
         if offset + needed > source.size:
             shown = printable(location, 200)
-            raise _Lost(f"its external file {shown} is truncated, at {source.size:,} bytes; download or copy it again")
+            raise Lost(f"its external file {shown} is truncated, at {source.size:,} bytes; download or copy it again")
         return source, offset
 
     def _find(self, location: str) -> ByteSource | str:

@@ -12,6 +12,7 @@ from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource, MemorySource, reading
 
 _LEAST_SPACING, _MARKS_A_STREAM = 1 << 20, 128
+_WORTH_KEEPING = 4 << 10  # a cursor nearer the start, as after a header, saves less than it costs
 _MOST_CURSORS = 640  # in the whole process; each holds about 70 kB
 _FEED_BYTES, _READ_BYTES, _OUTPUT_BYTES = 32 << 10, 1 << 20, 1 << 20
 
@@ -45,7 +46,7 @@ class Embedded(MemorySource):
 
 
 class _Cursor(NamedTuple):
-    """A place in a deflated stream from which inflating can go on. Its inflater is copied, never used."""
+    """A place in a deflated stream from which inflating can go on."""
 
     position: int
     packed_position: int
@@ -62,12 +63,14 @@ class _Cursors:
         self._lock = threading.Lock()
 
     def before(self, stream: str, position: int) -> _Cursor:
+        """The nearest cursor, with an inflater that the caller may use."""
         with self._lock:
             marks, ends = self._streams.get(stream) or ({}, ())
             usable = [cursor for cursor in (*marks.values(), *ends) if cursor.position <= position]
-        return (
-            max(usable, key=lambda cursor: cursor.position) if usable else _Cursor(0, 0, 0, zlib_ng.decompressobj(-15))
-        )
+        if not usable:
+            return _Cursor(0, 0, 0, zlib_ng.decompressobj(-15))
+        nearest = max(usable, key=lambda cursor: cursor.position)
+        return nearest._replace(inflater=nearest.inflater.copy())
 
     def keep(self, stream: str, cursor: _Cursor, is_mark: bool) -> None:
         with self._lock:
@@ -91,7 +94,7 @@ class Inflated(ByteSource):
 
     sequential = True
 
-    def __init__(self, packed: ByteSource, size: int, crc: int | None) -> None:
+    def __init__(self, packed: ByteSource, size: int, crc: int) -> None:
         self.packed, self.size, self.crc, self.name, self.remote = packed, size, crc, packed.name, packed.remote
         self._key = uuid4().hex  # it survives pickling, so a worker's tasks share their cursors
 
@@ -113,7 +116,6 @@ class Inflated(ByteSource):
     def _fill(self, offset: int, buffer: memoryview) -> None:
         end, spacing = offset + len(buffer), max(_LEAST_SPACING, self.size // _MARKS_A_STREAM)
         position, packed_position, crc, inflater = _cursors.before(self._key, offset)
-        inflater = inflater.copy()
         feed = self._feed(packed_position, end - position)
         pending: bytes | memoryview = b""
         with reading():
@@ -133,7 +135,7 @@ class Inflated(ByteSource):
                 position += len(data)
                 if data and position % spacing == 0 and position < self.size:
                     _cursors.keep(self._key, _Cursor(position, packed_position, crc, inflater.copy()), is_mark=True)
-        if end < self.size:
-            _cursors.keep(self._key, _Cursor(position, packed_position, crc, inflater), is_mark=False)
-        elif self.crc not in (None, crc):
+        if end == self.size and crc != self.crc:
             raise self._damaged("its CRC-32 is wrong")
+        if _WORTH_KEEPING <= end < self.size:
+            _cursors.keep(self._key, _Cursor(position, packed_position, crc, inflater), is_mark=False)

@@ -124,7 +124,6 @@ def _integer(data: bytes) -> int | str:
 
 # Opcodes that a length and that many bytes follow: the width of the length, and what the bytes become.
 _SIZED = {
-    0x8C: (1, _text),
     0x8D: (8, _text),
     ord("U"): (1, _old_text),
     ord("T"): (4, _old_text),
@@ -164,6 +163,8 @@ class _Machine:
                 elif code == 0x68:  # BINGET
                     push(memo[data[at]])
                     at += 1
+                elif code == 0x94:  # MEMOIZE
+                    memo.append(stack[-1])
                 elif code == 0x28:  # MARK
                     marks.append(len(stack))
                 elif code == 0x74:  # TUPLE
@@ -186,8 +187,16 @@ class _Machine:
                 elif code == 0x51:  # BINPERSID
                     stack[-1] = Persistent(stack[-1])
                     self.references.append(stack[-1])
-                elif code == 0x94:  # MEMOIZE
-                    memo.append(stack[-1])
+                elif code == 0x6A:  # LONG_BINGET
+                    push(memo[_U32(data, at)[0]])
+                    at += 4
+                elif code == 0x71:  # BINPUT
+                    memo.append(stack[-1]) if data[at] == len(memo) else self._remember(data[at])
+                    at += 1
+                elif code == 0x8C:  # SHORT_BINUNICODE
+                    start = at + 1
+                    at = start + data[at]
+                    push(data[start:at].decode("utf-8", "surrogatepass"))
                 elif code in _NUMBERS:
                     number = _NUMBERS[code]
                     push(number.unpack_from(data, at)[0])
@@ -253,10 +262,6 @@ class _Machine:
             push(convert(self._take(self._unsigned(width))))  # type: ignore[operator]
             return
         match chr(code):
-            case "j":  # LONG_BINGET
-                push(self.memo[self._unsigned(4)])
-            case "q":  # BINPUT
-                self._remember(self._unsigned(1))
             case "\x87":  # TUPLE3
                 push((pop(-3), pop(-2), pop()))
             case "}":

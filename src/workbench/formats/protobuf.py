@@ -71,13 +71,18 @@ class Span:
         """The fields of a message, each as its number and an unsigned varint or a span."""
         buffer, position, count = self.buffer, self.start, 0
         end, reach = self._end()
+        data, base, last = b"", 0, -1  # `data` starts at `base`, and holds the head of any field up to `last`
         while position < end:
-            data, first = buffer.around(position, _LONGEST_FIELD_HEAD)
+            if position > last:
+                data, at = buffer.around(position, _LONGEST_FIELD_HEAD)
+                base = position - at
+                last = base + len(data) - _LONGEST_FIELD_HEAD
+            at = position - base
             value: int | Span
             try:
-                tag, at = (data[first], first + 1) if data[first] < 128 else _varint(data, first)
+                tag, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
                 kind = tag & 7
-                if kind in (_VARINT, _SIZED):
+                if kind in (_SIZED, _VARINT):
                     value, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
                 elif kind in (_FIXED32, _FIXED64):
                     value = 4 if kind == _FIXED32 else 8
@@ -87,7 +92,7 @@ class Span:
                 raise buffer.past_the_end() from None
             except ValueError as error:
                 raise self.damaged(error) from None
-            position += at - first
+            position = base + at
             if kind != _VARINT:
                 value = Span(buffer, position, value)
                 position += value.size
@@ -118,35 +123,34 @@ def message(source: ByteSource) -> Span:
     return _WholeFile(Buffer(source), 0, source.size)
 
 
-class Fields:
+class Fields(dict[int, list["int | Span"]]):
     """A message's fields by number. As in any protobuf reader, a field of the wrong wire type counts as absent."""
 
     def __init__(self, span: Span) -> None:
-        self._values: dict[int, list[int | Span]] = {}
         for number, value in span:
-            self._values.setdefault(number, []).append(value)
-
-    def __contains__(self, number: int) -> bool:
-        return number in self._values
+            self.setdefault(number, []).append(value)
 
     def spans(self, number: int) -> list[Span]:
-        return [value for value in self._values.get(number, ()) if isinstance(value, Span)]
+        return [value for value in self[number] if isinstance(value, Span)] if number in self else []
 
     def span(self, number: int) -> Span | None:
-        return spans[-1] if number in self._values and (spans := self.spans(number)) else None
+        for value in reversed(self.get(number, ())):
+            if isinstance(value, Span):
+                return value
+        return None
 
     def text(self, number: int) -> str:
         span = self.span(number)
         return span.text() if span else ""
 
     def integer(self, number: int, default: int = 0) -> int:
-        value = self._values[number][-1] if number in self._values else None
+        value = self[number][-1] if number in self else None
         return signed(value) if isinstance(value, int) else default
 
     def integers(self, number: int) -> list[int]:
         """A repeated int32 or int64 field, packed or not."""
         found: list[int] = []
-        for value in self._values.get(number, ()):
+        for value in self.get(number, ()):
             if isinstance(value, int):
                 found.append(signed(value))
             else:

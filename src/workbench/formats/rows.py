@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from workbench.core import limits
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Finding
 from workbench.core.dtypes import DType
@@ -15,41 +14,52 @@ from workbench.core.tiles import Shape
 from workbench.formats.base import File
 
 
+class Lost(Exception):
+    """Why a tensor has no values; the text completes "The values cannot be read: ..."."""
+
+
 class Rows:
     """Plain tensors end up in the listing's columns, where scans can pack them; the others keep their arrays."""
 
     def __init__(self, file: File) -> None:
         self.file = file
         self.names: list[str] = []
-        self.ties: dict[int, Hashable] = {}  # by row
-        self.files: dict[int, str] = {}  # by row, for tensors that lie in another file
-        self._entries: list[tuple[Shape, DType, ByteSource | LazyArray, int]] = []
+        self._entries: list[tuple[Shape, DType, ByteSource | LazyArray, int, str]] = []
+        self._first_rows: dict[Hashable, int] = {}
+        self._ties: dict[int, Hashable] = {}
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def add_stored(self, name: str, shape: Shape, dtype: DType, source: ByteSource, offset: int) -> None:
-        """A tensor that is row-major and little-endian from `offset` on."""
+    def add_stored(
+        self, name: str, shape: Shape, dtype: DType, source: ByteSource, offset: int, file: str = ""
+    ) -> None:
+        """A tensor that is row-major and little-endian from `offset` on. `file` is for one that lies in another."""
         self.names.append(name)
-        self._entries.append((shape, dtype, source, offset))
+        self._entries.append((shape, dtype, source, offset, file or self.file.name))
 
-    def add(self, name: str, array: LazyArray) -> None:
-        self.names.append(name)
+    def add(self, name: str, array: LazyArray, file: str = "") -> None:
         if type(array) is StoredArray and array.row_major and not array.big_endian:
-            self._entries.append((array.shape, array.dtype, array.source, array.offset))
+            self.add_stored(name, array.shape, array.dtype, array.source, array.offset, file)
         else:
-            self._entries.append((array.shape, array.dtype, array, 0))
+            self.names.append(name)
+            self._entries.append((array.shape, array.dtype, array, 0, file or self.file.name))
+
+    def tie(self, identity: Hashable) -> None:
+        """Tie the last row to an earlier one of the same identity, which shows the very same values."""
+        row = len(self.names) - 1
+        first = self._first_rows.setdefault(identity, row)
+        if first != row:
+            self._ties[first] = self._ties[row] = (self.file.source.name, first)
 
     def finish(self) -> tuple[Listing, list[Finding]]:
         """The listing, and a note where names had to be made unique."""
-        limits.enforce(len(self), limits.TENSORS, "tensors", self.file.source.name)
         names, findings = self._unique_names()
-        shapes, kinds, places, offsets = zip(*self._entries, strict=True) if names else ((), (), (), ())
-        listing = Listing.stored(self.file.source, names, shapes, kinds, offsets, self.file.name)
-        for column, changes in ((listing.ties, self.ties), (listing.files, self.files)):
-            for row, value in changes.items():
-                column[row] = value
-        return replace(listing, places=objects(places, len(names))), findings
+        shapes, kinds, places, offsets, files = zip(*self._entries, strict=True) if names else ((),) * 5
+        listing = Listing.stored(self.file.source, names, shapes, kinds, offsets)
+        for row, tie in self._ties.items():
+            listing.ties[row] = tie
+        return replace(listing, places=objects(places, len(names)), files=objects(files, len(names))), findings
 
     def _unique_names(self) -> tuple[list[str], list[Finding]]:
         names = self.names
@@ -70,6 +80,10 @@ class Rows:
             unique.append(name)
         message = f"{plural(len(renamed), 'tensor')} repeated an earlier name, so a number was added: {some(renamed)}."
         return unique, [Finding("note", self.file.name, message)]
+
+
+def why_truncated(file: File) -> str:
+    return f"{file.name} is truncated before the end of this tensor; download or copy the file again"
 
 
 def lost_finding(file: File, cause: str, lost: list[str], total: int) -> Finding:

@@ -18,15 +18,11 @@ from workbench.formats import pickles, pytorch
 from workbench.formats.base import File
 from workbench.formats.files import in_parallel
 from workbench.formats.parts import Window
-from workbench.formats.rows import Rows
+from workbench.formats.rows import Lost, Rows
 from workbench.formats.torch_tensors import MALFORMED, dtype_of, entries, shape_of
 from workbench.formats.torch_tree import attributes
 
 _INDEX = ".metadata"
-
-
-class _Lost(Exception):
-    """Why an entry has no values; the text completes "The values cannot be read: ..."."""
 
 
 class _Place(NamedTuple):
@@ -161,20 +157,20 @@ class _Reader:
     def _read_other(self, name: str) -> Checkpoint | Exception:
         try:
             return _read_item(self._window(name, ()), name)
-        except (_Lost, FormatError) as error:
+        except (Lost, FormatError) as error:
             return error
 
     def _window(self, name: str, corner: Shape) -> ByteSource:
         place = self.places.get((name, corner))
         if place is None:
-            raise _Lost(f"{_INDEX} does not say where a chunk is; save the checkpoint again")
+            raise Lost(f"{_INDEX} does not say where a chunk is; save the checkpoint again")
         source = self.sources[place.file]
         if source is None:
-            raise _Lost(f"{place.file} is missing; copy the files of every rank into the folder")
+            raise Lost(f"{place.file} is missing; copy the files of every rank into the folder")
         if place.is_transformed:
-            raise _Lost("it was saved through a stream extension, such as compression; save it without one")
+            raise Lost("it was saved through a stream extension, such as compression; save it without one")
         if place.offset + place.length > source.size:
-            raise _Lost(f"{place.file} is truncated; copy it again")
+            raise Lost(f"{place.file} is truncated; copy it again")
         return Window(source, place.offset, place.length, f"{source.name} (bytes from {place.offset:,})")
 
     def _add_tensor(self, name: str, fields: dict[str, Any]) -> None:
@@ -184,7 +180,7 @@ class _Reader:
         shape, chunks, files = shape_of(fields["size"]), [], set()
         try:
             if dtype.block_values > 1:
-                raise _Lost(f"{dtype} chunks are packed; gather the checkpoint with PyTorch first")
+                raise Lost(f"{dtype} chunks are packed; gather the checkpoint with PyTorch first")
             for chunk in map(self._fields, fields["chunks"]):
                 corner, sizes = shape_of(chunk["offsets"]), shape_of(chunk["sizes"])
                 if not len(corner) == len(sizes) == len(shape):
@@ -193,11 +189,10 @@ class _Reader:
                     chunks.append(_Placed(corner, _Chunk(self._window(name, corner), sizes, dtype)))
                     files.add(self.places[name, corner].file)
             array = zeros(shape, dtype) if 0 in shape else _assemble(chunks, (0,) * len(shape), shape, 0)
-        except _Lost as error:
+        except Lost as error:
             array = UnreadableArray(shape, dtype, str(error))
             self.lost.setdefault(str(error), []).append(name)
-        self.rows.files[len(self.rows)] = files.pop() if len(files) == 1 else "*.distcp"
-        self.rows.add(name, array)
+        self.rows.add(name, array, files.pop() if len(files) == 1 else "*.distcp")
 
 
 def _assemble(chunks: list[_Placed], corner: Shape, shape: Shape, depth: int) -> LazyArray:
@@ -220,7 +215,7 @@ def _assemble(chunks: list[_Placed], corner: Shape, shape: Shape, depth: int) ->
                 for slab, start, stop in spans
             ]
             return layout.concatenate(parts, axis)
-    raise _Lost("its chunks overlap or leave gaps, as when only some ranks took part; save the checkpoint again")
+    raise Lost("its chunks overlap or leave gaps, as when only some ranks took part; save the checkpoint again")
 
 
 def _changed(sizes: Shape, axis: int, size: int) -> Shape:

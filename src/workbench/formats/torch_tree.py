@@ -74,7 +74,6 @@ class Tree:
         self._unlisted = 0
         self._quantised: list[str] = []
         self._embedded: dict[int, Embedded] = {}
-        self._first_rows: dict[tuple[Any, ...], int] = {}
 
     def add(self, pickle: Pickle, name: str, locate: Locate, big_endian: bool = False) -> None:
         """List what a pickle holds, under `name`."""
@@ -209,14 +208,7 @@ class Tree:
         else:
             rows.add_stored(name, layout.shape, dtype, source, offset + start)
         if layout.span and not flags:
-            self._tie((self._scope, key, start, layout, dtype))
-
-    def _tie(self, identity: tuple[Any, ...]) -> None:
-        """Tie the last row to an earlier one that shows the very same values."""
-        row = len(self.rows) - 1
-        first = self._first_rows.setdefault(identity, row)
-        if first != row:
-            self.rows.ties[first] = self.rows.ties[row] = (self.file.source.name, first)
+            rows.tie((self._scope, key, start, layout, dtype))
 
     def _quantised_tensor(self, call: Call, name: str) -> None:
         name = self._leaf_name(name)
@@ -272,7 +264,7 @@ class Tree:
             raise ValueError("its data does not fill its shape")
         self.rows.add(self._leaf_name(name), transpose(array, axes) if axes else array)
         if array.nbytes > 8:  # Python shares one object among equal single bytes
-            self._tie((self._embedded[id(data)], header, axes))
+            self.rows.tie((self._embedded[id(data)], header, axes))
 
     def _numpy_scalar(self, call: Call, name: str) -> None:
         header = torch_tensors.numpy_header((), call.args[0], False)

@@ -1,69 +1,126 @@
-"""Large zarr chunks as byte sources. tensorstore decodes a chunk as a whole, and one can hold gigabytes."""
+"""Compressed chunks, read within a bound on memory. tensorstore decodes one as a whole, and it can hold gigabytes."""
 
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from workbench.core import layout, limits, tiles
+import numpy as np
+
+from workbench.core import tiles
 from workbench.core.arrays import LazyArray
-from workbench.core.dtypes import DType
-from workbench.core.errors import AccessError, FormatError, WorkbenchError, require
-from workbench.core.folders import Folder
-from workbench.core.sources import ByteSource, reading
+from workbench.core.dtypes import Array
+from workbench.core.errors import AccessError, FormatError, require
+from workbench.core.sources import ByteSource, pause, reading
 from workbench.core.stored import StoredArray
-from workbench.core.tiles import Shape
-from workbench.formats.parts import Window
+from workbench.core.tiles import Box, Shape
 
-LARGE_BYTES = 4 << 20  # in the chunks that one row crosses; below this, tensorstore's cache is small enough
-_MOST_ABREAST = 16  # chunks that one row crosses
-_CURSORS_A_THREAD = 2 * _MOST_ABREAST  # a comparison reads two arrays in step
-_PIECE_BYTES = 1 << 20
-_SHARD_INDEX_BYTES = 20  # an offset, a length and a CRC, after a shard's only chunk
+MOST_ABREAST = 8  # streams that one row may cross; the decoder of each holds about 1 MB
+IN_STEP = 2  # arrays that a comparison reads at once
+PIECE_BYTES = 1 << 20
+
+State = TypeVar("State")
+
+
+class Recent(threading.local, Generic[State]):
+    """What a thread keeps between reads, for the last few objects that it read and for as long as they live."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._states: weakref.WeakKeyDictionary[Any, State] = weakref.WeakKeyDictionary()
+
+    def take(self, owner: object) -> State | None:
+        """The state is removed, so that a read that fails or is interrupted leaves none behind."""
+        return self._states.pop(owner, None)
+
+    def keep(self, owner: object, state: State) -> None:
+        self._states[owner] = state
+        if len(self._states) > self._most:
+            del self._states[next(iter(self._states))]
+
+
+class _Scratch(ByteSource):
+    """A temporary file that belongs to one thread."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.size = name, 0
+        with self._explained():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise AccessError(
+                f"Cannot unpack {self.name} in {tempfile.gettempdir()}: {error.strerror}. Free some space there, or "
+                "set TMPDIR to another folder."
+            ) from error
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with self._explained():
+            self._file.seek(offset)
+            self._file.write(data)
+            self._file.flush()
+        self.size = max(self.size, offset + len(data))
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        with self._explained():
+            self._file.seek(offset)
+            self._file.readinto(buffer)
 
 
 class _Cursor:
     """A place in a zstd stream. It cannot go back, so with `keep` it copies what it passes to a temporary file."""
 
     def __init__(self, packed: ByteSource, keep: bool) -> None:
-        decoder = require("zstandard", "Reading a large Orbax array").ZstdDecompressor()
-        self.reader, self.position = decoder.stream_reader(packed.stream(), read_across_frames=True), 0
-        self.kept = tempfile.TemporaryFile() if keep else None  # noqa: SIM115
-        if self.kept:
-            weakref.finalize(self, self.kept.close)
+        self._zstd, self._name, self.position = require("zstandard", "Reading an Orbax array"), packed.name, 0
+        self._reader = self._zstd.ZstdDecompressor().stream_reader(packed.stream(1), 256 << 10, read_across_frames=True)
+        self.kept = _Scratch(packed.name) if keep else None
+
+    def _damaged(self, why: object) -> FormatError:
+        return FormatError(f"The chunk {self._name} is damaged ({why}). Copy the folder again.")
+
+    def _decode(self, buffer: memoryview) -> int:
+        try:
+            count: int = self._reader.readinto(buffer)
+        except self._zstd.ZstdError as error:
+            raise self._damaged(error) from None
+        self.position += count
+        return count
+
+    def _advance(self, buffer: memoryview) -> None:
+        while buffer:
+            if not (count := self._decode(buffer)):
+                raise self._damaged(f"it ends after {self.position:,} bytes")
+            buffer = buffer[count:]
 
     def fill(self, offset: int, buffer: memoryview) -> None:
-        end = offset + len(buffer)
-        if self.kept:
-            self.kept.seek(self.position)
-        while self.position < end:
-            start = self.position
-            data = self.reader.read(min((offset if start < offset else end) - start, _PIECE_BYTES))
-            if not data:
-                raise EOFError(f"it ends after {start:,} bytes")
-            self.position += len(data)
+        passed = offset + len(buffer) if self.kept else offset
+        while (start := self.position) < passed:
+            self._advance(piece := np.empty(min(passed - start, PIECE_BYTES), np.uint8).data)
             if self.kept:
-                self.kept.write(data)
-            elif start >= offset:
-                buffer[start - offset : self.position - offset] = data
+                self.kept.write(start, piece)
+            pause(0)
         if self.kept:
-            self.kept.seek(offset)
-            self.kept.readinto(buffer)
+            self.kept._fill(offset, buffer)
+        else:
+            self._advance(buffer)
+
+    def check_end(self) -> None:
+        if self._decode(memoryview(bytearray(1))):
+            raise self._damaged("it holds more than its shape needs")
 
 
-class _Cursors(threading.local):
-    def __init__(self) -> None:
-        self.recent: weakref.WeakKeyDictionary[ByteSource, _Cursor] = weakref.WeakKeyDictionary()
+_cursors: Recent[_Cursor] = Recent(IN_STEP * MOST_ABREAST)
 
 
-_cursors = _Cursors()
-
-
-class _Unzipped(ByteSource):
+class Unzipped(ByteSource):
     """What a zstd stream holds. Reads in order cost one pass, and reads in any order two."""
 
     sequential = True
@@ -76,86 +133,91 @@ class _Unzipped(ByteSource):
         return self.packed.origin
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
-        recent = _cursors.recent
-        cursor = recent.pop(self, None)  # one that fails, or is interrupted, is not used again
-        try:
-            with reading():
-                self.packed.head(1)  # kept bytes must not outlive a change to the file
-                if cursor is None or (offset < cursor.position and not cursor.kept):
-                    cursor = _Cursor(self.packed, keep=cursor is not None)
-                cursor.fill(offset, buffer)
-                if cursor.position == self.size and cursor.reader.read(1):
-                    raise EOFError("it holds more than its shape needs")
-        except WorkbenchError:
-            raise
-        except OSError as error:
-            raise AccessError(f"Cannot unpack {self.name} in {tempfile.gettempdir()}: {error.strerror}.") from error
-        except (EOFError, require("zstandard", "Reading a large Orbax array").ZstdError) as error:
-            raise FormatError(f"The chunk {self.name} is damaged ({error}). Copy the folder again.") from None
+        cursor = _cursors.take(self)
+        with reading():
+            self.packed.head(1)  # kept bytes must not outlive a change to the file
+            if cursor is None or (offset < cursor.position and not cursor.kept):
+                cursor = _Cursor(self.packed, keep=cursor is not None)
+            cursor.fill(offset, buffer)
+            if cursor.position == self.size:
+                cursor.check_end()
         if cursor.kept or cursor.position < self.size:
-            recent[self] = cursor
-        if len(recent) > _CURSORS_A_THREAD:
-            del recent[next(iter(recent))]
+            _cursors.keep(self, cursor)
 
 
-class Chunks:
-    """Where a folder's chunks lie. `pooled` gives the place of each value in its OCDBT store, if it has one."""
+class _Slots:
+    """Decoded cells of one array in a temporary file. A cell gives up its slot once it has been read through."""
 
-    def __init__(self, folder: Folder, pooled: Callable[[], Mapping[str, str]] | None) -> None:
-        self._folder, self._pooled = folder, pooled
+    def __init__(self, base: LazyArray, cell: Shape, name: str) -> None:
+        self._base, self._bytes, self._file = base, prod(cell) * base.dtype.block_bytes, _Scratch(name)
+        self._free: list[int] = []
+        self.held: dict[Shape, tuple[StoredArray, int]] = {}  # by corner: the copy, and how many values are unread
 
-    @cached_property
-    def _places(self) -> Mapping[str, str]:
-        return self._pooled() if self._pooled else {}
+    def _copy(self, cell: Box) -> StoredArray:
+        shape, dtype = tiles.extents(cell), self._base.dtype
+        start = self._free.pop() if self._free else len(self.held) * self._bytes
+        for piece in tiles.boxes(shape, tiles.row_major_tile(shape, PIECE_BYTES // dtype.block_bytes)):
+            data = self._base.encoded(_moved(piece, [side.start for side in cell]))
+            self._file.write(start + tiles.flat_start(piece, shape) * dtype.block_bytes, data.data)
+            pause(0)
+        return StoredArray(self._file, start, shape, dtype)
 
-    def _find(self, key: str) -> ByteSource | None:
-        if not self._pooled:
-            return self._folder.find(key)
-        if key not in self._places:
-            return None
-        *file, offset, length = self._places[key].split(":")[1:]  # value:folder/:file:offset:length
-        source = self._folder.find("".join(file))
-        return source and Window(source, int(offset), int(length), f"{key} in {source.name}")
-
-    def array(self, path: str, zarr: Mapping[str, Any], shape: Shape, chunk: Shape, dtype: DType) -> LazyArray | None:
-        """An array of large, zstd-compressed chunks, all present. None for any other, which tensorstore then reads."""
-        if not shape or 0 in shape or 0 in chunk:
-            return None
-        grid = [-(-size // side) for size, side in zip(shape, chunk, strict=True)]
-        abreast, nbytes, encoding = prod(grid[1:]), prod(chunk) * dtype.block_bytes, _encoding(zarr, chunk)
-        if not encoding or abreast > _MOST_ABREAST or abreast * nbytes < LARGE_BYTES or prod(grid) > limits.SHARDS:
-            return None
-        prefix, separator, trailer = encoding
-        parts: list[LazyArray] = []
-        for index in product(*map(range, grid)):
-            found = self._find(f"{path}/{prefix}{separator.join(map(str, index))}")
-            if found is None or found.size <= trailer:
-                return None
-            source = _Unzipped(Window(found, 0, found.size - trailer, found.name), nbytes)
-            inside = tuple(min(side, size - n * side) for n, side, size in zip(index, chunk, shape, strict=True))
-            parts.append(StoredArray(source, 0, inside, dtype, tiles.row_major_strides(chunk)))
-        for axis, count in reversed(list(enumerate(grid))):
-            parts = [layout.concatenate(parts[at : at + count], axis) for at in range(0, len(parts), count)]
-        return parts[0]
+    def read(self, cell: Box, box: Box) -> Array:
+        corner = tuple(side.start for side in cell)
+        copy, unread = self.held.pop(corner, None) or (self._copy(cell), prod(tiles.extents(cell)))
+        block = copy.read(_moved(box, [-start for start in corner]))
+        if unread > block.size:
+            self.held[corner] = copy, unread - block.size
+        else:
+            self._free.append(copy.offset)
+        return block
 
 
-def _encoding(zarr: Mapping[str, Any], chunk: Shape) -> tuple[str, str, int] | None:
-    """For row-major, little-endian values under zstd: a key's prefix and separator, and the bytes after the stream."""
-    match zarr:
-        case {"compressor": {"id": "zstd"}, "order": "C", "filters": None, "dtype": str(kind)} if kind[:1] != ">":
-            return "", str(zarr.get("dimension_separator", ".")), 0
-        case {"codecs": [{"name": "sharding_indexed", "configuration": dict(shard)}]}:
-            index = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
-            is_one = shard.get("chunk_shape") == list(chunk) and shard.get("index_codecs") == index
-            if is_one and shard.get("index_location", "end") == "end" and _is_zstd(shard.get("codecs")):
-                return "c/", "/", _SHARD_INDEX_BYTES
-        case {"codecs": codecs} if _is_zstd(codecs):
-            return "c/", "/", 0
-    return None
+_slots: Recent[_Slots] = Recent(IN_STEP)
 
 
-def _is_zstd(codecs: object) -> bool:
-    match codecs:
-        case [{"name": "bytes", **rest}, {"name": "zstd"}]:
-            return rest.get("configuration") in (None, {}, {"endian": "little"})
-    return False
+class Wide(LazyArray):
+    """An array with more chunks across a row than memory can hold, each of which must be decoded from its start.
+
+    It is read by cells: a large chunk, or a few small ones. A cell of which only a part is wanted goes to disk.
+    """
+
+    def __init__(self, base: LazyArray, chunk: Shape, witness: ByteSource) -> None:
+        self.parts, self.shape, self.dtype, self._witness = (base,), base.shape, base.dtype, witness
+        counts = tiles.row_major_tile(grid(base.shape, chunk), PIECE_BYTES // (prod(chunk) * base.dtype.block_bytes))
+        self._cell = tuple(min(count * side, size) for count, side, size in zip(counts, chunk, base.shape, strict=True))
+
+    def tile(self, values: int) -> Shape:
+        return self._cell if prod(self._cell) <= 2 * values else tiles.row_major_tile(self._cell, values)
+
+    def read(self, box: Box) -> Array:
+        block, slots = np.empty(tiles.extents(box), self.dtype.carrier), _slots.take(self)
+        self._witness.head(1)  # kept bytes must not outlive a new save
+        for pieces in product(*map(_cells_along, box, self._cell, self.shape)) if block.size else ():
+            cell, part = zip(*pieces, strict=True)
+            target = block[_moved(part, [-side.start for side in box])]
+            if part == cell:
+                target[...] = self.parts[0].read(cell)
+            else:
+                slots = slots or _Slots(self.parts[0], self._cell, f"the array beside {self._witness.name}")
+                target[...] = slots.read(cell, part)
+        if slots and slots.held:
+            _slots.keep(self, slots)
+        return block
+
+
+def grid(shape: Shape, chunk: Shape) -> Shape:
+    """How many chunks lie along each axis."""
+    return tuple([-(-size // side) for size, side in zip(shape, chunk, strict=True)])
+
+
+def _cells_along(wanted: slice, side: int, size: int) -> list[tuple[slice, slice]]:
+    """On one axis, each cell that a slice meets, with the part of it that is wanted."""
+    return [
+        (slice(at, min(at + side, size)), slice(max(at, wanted.start), min(at + side, wanted.stop)))
+        for at in range(wanted.start - wanted.start % side, wanted.stop, side)
+    ]
+
+
+def _moved(box: Box, steps: list[int]) -> Box:
+    return tuple(slice(side.start + step, side.stop + step) for side, step in zip(box, steps, strict=True))

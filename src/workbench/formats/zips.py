@@ -5,11 +5,8 @@
 
 import struct
 from collections.abc import Mapping
-from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
-
-import numpy as np
 
 from workbench.core import limits
 from workbench.core.checkpoint import Finding
@@ -17,6 +14,7 @@ from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource
 from workbench.core.text import printable
 from workbench.formats.base import File
+from workbench.formats.buffer import Buffer
 from workbench.formats.parts import Inflated, Window
 
 _LOCAL, _CENTRAL, _DESCRIPTOR = b"PK\x03\x04", b"PK\x01\x02", b"PK\x07\x08"
@@ -47,6 +45,7 @@ class Archive:
         self, source: ByteSource, members: dict[str, Member], damage: str = "", comment: bytes = b"", trailing: int = 0
     ) -> None:
         self.source, self.members, self.damage, self.comment, self.trailing = source, members, damage, comment, trailing
+        self._headers = Buffer(source)  # near ones share one read
 
     def warnings(self, file: File) -> list[Finding]:
         message = (
@@ -59,7 +58,7 @@ class Archive:
         """A source that holds a member's bytes, their offset in it, and how many of them the archive has."""
         header, size, packed_size, method, flags, crc = self.members[name]
         source = self.source
-        start = None if source.remote else self._starts[header]
+        start = None if source.remote else _data_start(*self._headers.around(header, _LOCAL_HEADER.size), header)
         if start and method == _STORED and not flags & _ENCRYPTED:
             return source, start, max(0, min(size, packed_size, source.size - start))
         where = f"{printable(name, 200)} in {source.name}"
@@ -82,21 +81,13 @@ class Archive:
         limits.enforce(size, limit, f"bytes in {printable(name, 200)}", self.source.name)
         return source.read(offset, size)
 
-    @cached_property
-    def _starts(self) -> dict[int, int]:
-        """Where the data behind each header starts, or 0 where no header is. Near headers share one read."""
-        headers = {member.header for member in self.members.values()}
-        starts = dict.fromkeys(headers, 0)
-        last = self.source.size - _LOCAL_HEADER.size
-        offsets = np.sort(np.array([header for header in headers if header <= last], np.int64))
-        cuts = np.flatnonzero((np.diff(offsets) > _NEAR_BYTES) | (np.diff(offsets // _SPAN_BYTES) > 0)) + 1
-        for near in np.split(offsets, cuts) if offsets.size else ():
-            data = self.source.read_array(int(near[0]), int(near[-1] - near[0]) + _LOCAL_HEADER.size)
-            fields = data[np.add.outer(near - near[0], [0, 1, 2, 3, 26, 27, 28, 29]).reshape(-1)].reshape(-1, 8)
-            found = near + _LOCAL_HEADER.size + fields.view("<u2")[:, 2:].sum(1, np.int64)
-            sound = fields.view("<u4")[:, 0] == int.from_bytes(_LOCAL, "little")
-            starts.update(zip(near.tolist(), (found * sound).tolist(), strict=True))
-        return starts
+
+def _data_start(data: bytes, at: int, header: int) -> int:
+    """Where a member's data starts, or 0 where there is no header. `data` holds the header's bytes from `at` on."""
+    if len(data) < at + _LOCAL_HEADER.size or not data.startswith(_LOCAL, at):
+        return 0
+    name_length, extra_length = _LOCAL_HEADER.unpack_from(data, at)[-2:]
+    return header + _LOCAL_HEADER.size + name_length + extra_length  # type: ignore[no-any-return]
 
 
 class _Unlocated(ByteSource):
@@ -112,10 +103,9 @@ class _Unlocated(ByteSource):
 
     def start(self) -> int:
         if self._start is None:
-            magic, *_, name, extra = _LOCAL_HEADER.unpack(self.whole.read(self.header, _LOCAL_HEADER.size))
-            if magic != _LOCAL:
-                raise _misplaced(self.name)
-            self._start = self.header + _LOCAL_HEADER.size + name + extra
+            self._start = _data_start(self.whole.read(self.header, _LOCAL_HEADER.size), 0, self.header)
+        if not self._start:
+            raise _misplaced(self.name)
         return self._start
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
