@@ -45,6 +45,40 @@ def test_a_folder_keeps_what_loaders_need_and_nothing_else(tmp_path):
     assert (target / "LICENSE").read_text() == '"mine"'
 
 
+def model_with(path, *names, **config):
+    files = dict.fromkeys(names, f"{path.name}'s")
+    return folder_with(path, {"model.safetensors": WEIGHTS, "config.json": {"model_type": "llama", **config}, **files})
+
+
+def test_an_earlier_models_tokenizer_is_moved_aside(tmp_path):
+    earlier = {"tokenizer.json", "added_tokens.json", "additional_chat_templates/a.jinja", "generation_config.json"}
+    own = {"notes.txt", "train_config.json", "xgboost.model", "LICENSE", "replaced/tokenizer.json"}
+    target = model_with(tmp_path / "old", "tokenizer_config.json", *earlier, *own)
+    store = wb.open(model_with(tmp_path / "new", "tokenizer.model", "tokenizer_config.json"))
+    before, findings = names_in(target), store.preview(target, overwrite=True).findings
+    assert "Moved to replaced-2/" in findings.query("severity == 'warning'")["message"].item()
+    with pytest.raises(wb.WorkbenchError, match="overwrite=True"):
+        store.save(target)
+    assert names_in(target) == before
+    with pytest.warns(UserWarning, match="Moved to replaced-2/.*added_tokens.json"):
+        store.save(target, overwrite=True)
+    moved = {f"replaced-2/{name}" for name in earlier}
+    assert names_in(target) == names_in(tmp_path / "new") | own | moved
+    assert {(target / name).read_text() for name in own | moved} == {'"old\'s"'}
+    store.save(target, overwrite=True)
+    assert not (target / "replaced-3").exists()
+
+
+def test_weights_alone_keep_the_folders_tokenizer_unless_it_is_another_models(tmp_path):
+    target = model_with(tmp_path / "old", "tokenizer.json", "quantize_config.json", vocab_size=4)
+    with pytest.warns(UserWarning, match=": quantize_config.json. Move"):
+        wb.open(model_with(tmp_path / "same", vocab_size=4)).save(target, overwrite=True)
+    assert (target / "tokenizer.json").exists()
+    with pytest.warns(UserWarning, match=": tokenizer.json. Move"):
+        wb.open(model_with(tmp_path / "other", vocab_size=5)).save(target, overwrite=True)
+    assert not (target / "tokenizer.json").exists()
+
+
 def test_a_file_of_its_own_takes_no_neighbours(tmp_path):
     source = folder_with(tmp_path / "in", {"mine.safetensors": WEIGHTS, "tokenizer.json": {}, "config.json": {"a": 1}})
     wb.open(source / "mine.safetensors").save(tmp_path / "out-1.5B")

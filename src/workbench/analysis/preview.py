@@ -62,7 +62,7 @@ def forecast(
             atomic.check_space(Path.cwd(), plan.nbytes)
         else:
             plan.check(overwrite)
-            findings += _replaced(plan, subject)
+            findings += replaced_findings(plan, subject)
     except WorkbenchError as error:
         findings.append(Finding("error", subject, str(error)))
 
@@ -94,10 +94,13 @@ def _likely_target(checkpoint: Checkpoint, format: str | None, profile: str | No
     return Target(Path.cwd() / f"model{writer.suffixes[0]}", writer, False)
 
 
-def _replaced(plan: saving.SavePlan, subject: str) -> list[Finding]:
+def replaced_findings(plan: saving.SavePlan, subject: str) -> list[Finding]:
+    """What the save would do to the files that are there."""
     replaced = [name for name in plan.files if os.path.lexists(plan.target.folder / name)]
-    groups = (("Replaced", replaced), ("Removed, as left from an earlier save", plan.stale))
-    return [Finding("note", subject, f"{what}: {some(names)}.") for what, names in groups if names]
+    removed = [name for name in plan.stale if name not in plan.moved]
+    groups = (("Replaced", replaced), ("Removed, as left from an earlier save", removed))
+    notes = [Finding("note", subject, f"{what}: {some(names)}.") for what, names in groups if names]
+    return [*notes, Finding("warning", subject, plan.moved_note())] if plan.moved else notes
 
 
 def _overflows_inside(listing: Listing, executor: ExecutorLike) -> dict[int, Finding]:

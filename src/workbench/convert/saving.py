@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from workbench.convert import atomic, save_target, sdcpp, side_files, streaming
+from workbench.convert import atomic, leftovers, save_target, sdcpp, side_files, streaming
 from workbench.convert.llama_dtypes import runnable_listing
 from workbench.convert.loading import require_whole
 from workbench.convert.save_target import Target
 from workbench.core import dtypes
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.dtypes import DType
-from workbench.core.errors import ArgumentError
+from workbench.core.errors import ArgumentError, warn
 from workbench.core.folders import LocalFolder, read_side_file
 from workbench.core.listing import Listing, repeated
 from workbench.core.scan import ExecutorLike
@@ -47,6 +47,7 @@ class SavePlan:
     writers: dict[str, Writer] = field(default_factory=dict)  # for the files that hold tensors
     stale: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    moved: dict[str, str] = field(default_factory=dict)  # the new name of each file of an earlier model that is kept
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +76,15 @@ class SavePlan:
             )
             for name, writer in self.writers.items():
                 writer.finish(staging / name, self.files[name], executor)
+        if self.moved:
+            warn(self.moved_note())
+
+    def moved_note(self) -> str:
+        subfolder = next(iter(self.moved.values())).partition("/")[0]
+        return (
+            f"Moved to {subfolder}/, since a loader would take them for the new model's: {some(self.moved, 8)}. "
+            "Move back any that belong to it."
+        )
 
     def open_written(self) -> Checkpoint:
         folder, (name, layout) = LocalFolder(self.target.folder), next(reversed(self.files.items()))
@@ -84,13 +94,24 @@ class SavePlan:
             return Checkpoint(listing, HeaderlessWriter.name, folder=folder)
         return open_folder(folder) if name == side_files.PIPELINE_INDEX else open_file(File.inside(folder, name))
 
-    def add_side_files(self, prefix: str, files: Mapping[str, bytes], sources: list[ByteSource]) -> None:
+    def add_side_files(
+        self, part: Checkpoint, prefix: str, files: Mapping[str, bytes], sources: list[ByteSource]
+    ) -> None:
         self.sources += sources
+        for name in leftovers.leftovers(self.target.folder / prefix, part, files):
+            self._move_aside(prefix + name)
         for name, data in files.items():
             path = self.target.folder / prefix / name
             # The folder's own licence stays, and so does a file that is right already: it may be the source's.
             if not (os.path.isfile(path) and (side_files.LICENCE.fullmatch(name) or path.read_bytes() == data)):
                 self.files[prefix + name] = Layout.of_bytes(data)
+
+    def _move_aside(self, name: str) -> None:
+        """A copy is written and the file removed, so that the move is part of the save's one step."""
+        folder = self.target.folder
+        self.moved[name] = f"{leftovers.unused_subfolder(folder)}/{name}"
+        self.files[self.moved[name]] = Layout.of_bytes(read_side_file(FileSource(folder / name)))
+        self.stale.append(name)
 
     def add_weights(self, checkpoint: Checkpoint, prefix: str, name: str, shard_bytes: int | None) -> None:
         writer = self.target.writer(checkpoint)
@@ -155,9 +176,9 @@ def plan_save(checkpoint: Checkpoint, target: Target, shard_bytes: int | None) -
     parts = {"": checkpoint} if components is None else {f"{name}/": part for name, part in components.items()}
     for prefix, part in parts.items():
         if prefix and not len(part.listing):
-            plan.add_side_files(prefix, *side_files.component_files(part))
+            plan.add_side_files(part, prefix, *side_files.component_files(part))
             continue
-        plan.add_side_files(prefix, *side_files.side_files(part))
+        plan.add_side_files(part, prefix, *side_files.side_files(part))
         # accelerate refuses metadata that does not name a framework.
         labelled = replace(part, metadata={"format": "pt", **part.metadata})
         plan.add_weights(labelled, prefix, f"{side_files.weights_stem(part)}.safetensors", shard_bytes)

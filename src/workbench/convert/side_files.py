@@ -18,13 +18,17 @@ from workbench.formats.writing import to_json
 
 CONFIG, PIPELINE_INDEX = "config.json", "model_index.json"
 _OWN_CONFIG = ("gguf", "sbs")  # their config is in other terms than their tensors' names
-_KEPT = re.compile(
-    r"(tokenizer|\w*vocab|merges|chat_template|special_tokens_map|added_tokens|normalizer|modules|params|tekken)"
-    r"([._-].*)?\.(json|txt|jinja|model(\.v\d+)?)|(\w+_config|config_\w+|byte_maps|emoji|word_\w+)\.json|dict\.txt"
-    r"|[\w.-]+\.(model|spm|tiktoken|codes|tokenizer)"
+TOKENIZER = (
+    r"(tokenizer|\w*vocab|merges|chat_template|special_tokens_map|added_tokens|normalizer|tekken)"
+    r"([._-].*)?\.(json|txt|jinja|model(\.v\d+)?)"
 )
-_KEPT_FOLDER = re.compile(r"(\d+_(Pooling|Normalize|Dense|LayerNorm|WeightedLayerPooling)|additional_chat_templates)/")
-_QUANTISATION = re.compile(r"\w*quant\w*_config\.json")
+TEMPLATES = "additional_chat_templates"
+_KEPT = re.compile(
+    rf"{TOKENIZER}|(modules|params)([._-].*)?\.(json|txt)|(\w+_config|config_\w+|byte_maps|emoji|word_\w+)\.json"
+    r"|dict\.txt|[\w.-]+\.(model|spm|tiktoken|codes|tokenizer)"
+)
+_KEPT_FOLDER = re.compile(rf"(\d+_(Pooling|Normalize|Dense|LayerNorm|WeightedLayerPooling)|{TEMPLATES})/")
+QUANTISATION = re.compile(r"\w*quant\w*_config\.json")
 LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)(\.\w+)?")
 # Asked for by name, where a server cannot list its folder.
 _USUAL = (
@@ -74,12 +78,12 @@ def side_files(checkpoint: Checkpoint) -> tuple[dict[str, bytes], list[ByteSourc
 
 def _still_holds(name: str, checkpoint: Checkpoint) -> bool:
     """Loaders that find these files look for packed weights or for an adapter, which may not be saved with them."""
-    if _QUANTISATION.fullmatch(name):
-        return _has_codes(checkpoint.listing)
+    if QUANTISATION.fullmatch(name):
+        return has_codes(checkpoint.listing)
     return name != "adapter_config.json" or weights_stem(checkpoint).startswith("adapter")
 
 
-def _has_codes(listing: Listing) -> bool:
+def has_codes(listing: Listing) -> bool:
     return any(kind not in _MODEL_DTYPES and kind.bits <= 32 and kind.kind != "bool" for kind in set(listing.dtypes))
 
 
@@ -117,7 +121,7 @@ def true_config(config: Mapping[str, Any], listing: Listing) -> dict[str, Any]:
     """The config, with its dtype and quantisation entries as the tensors are now."""
     weights = {dtype: int(listing.params[listing.dtypes == dtype].sum()) for dtype in set(listing.dtypes)}
     plain = without_quantisation(config)
-    if plain != config and _has_codes(listing):
+    if plain != config and has_codes(listing):
         return dict(config)  # its dtype is the one to compute in, which the scales do not show
     main = max((dtype for dtype in _MODEL_DTYPES if dtype in weights), key=weights.__getitem__, default=None)
 
