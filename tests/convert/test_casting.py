@@ -8,17 +8,19 @@ import pytest
 from tests import needs
 from workbench.convert import save_kernels
 from workbench.convert.casting import CastOverflowError, cast_array
+from workbench.convert.recasting import cast_rows
 from workbench.convert.rounding import QUANTISATIONS, value_range
 from workbench.core import dtypes, layout, tiles
 from workbench.core.arrays import MemoryArray
 from workbench.core.errors import ArgumentError
+from workbench.core.listing import Listing, objects
 
 FLOAT8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 PATTERNS = np.arange(1 << 16, dtype=np.uint16)
 
 
 def cast(values, dtype, overflow="error"):
-    return cast_array(MemoryArray(np.asarray(values)), dtype, overflow, "w")
+    return cast_rows(Listing.of({"w": MemoryArray(np.asarray(values))}), objects([dtypes.get(dtype)]), overflow)["w"]
 
 
 def float32_samples():

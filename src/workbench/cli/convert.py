@@ -94,7 +94,7 @@ def _stays_an_adapter(store: "wb.Store", arguments: argparse.Namespace) -> bool:
 
 
 def _merged(arguments: argparse.Namespace) -> "wb.Store":
-    refuse_options(arguments, ("architecture",), "--merge")
+    _refuse_options(arguments, ("architecture",), "--merge")
     if arguments.base is None:
         raise ArgumentError("--merge needs --base, the model to merge the adapter into.")
     merged = wb.lora.open(arguments.source, arguments.scale).merge(arguments.base, permute=not arguments.no_permute)
@@ -106,7 +106,7 @@ def _merged(arguments: argparse.Namespace) -> "wb.Store":
 
 def _to_adapter(arguments: argparse.Namespace) -> int:
     others = ("overflow", "dequantize", "profile", "max_shard_size", "config", "dialect", "tokenizer", "no_tokenizer")
-    refuse_options(arguments, others, "an adapter, unless --merge is given")
+    _refuse_options(arguments, others, "an adapter, unless --merge is given")
     adapter = wb.lora.open(arguments.source, arguments.scale)
     if arguments.select:
         adapter = adapter.select([name for pattern in arguments.select for name in adapter.select(pattern).names])
@@ -115,7 +115,7 @@ def _to_adapter(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         return _report_preview(adapter.preview(arguments.target, **options), arguments)
     saved = adapter.save(arguments.target, **options)
-    return report_saved(saved.store, arguments, saved.format)
+    return _report_saved(saved.store, arguments, saved.format)
 
 
 def _selected(store: "wb.Store", patterns: list[str]) -> "wb.Store":
@@ -127,7 +127,7 @@ def _selected(store: "wb.Store", patterns: list[str]) -> "wb.Store":
     return store.select(names)
 
 
-def refuse_options(arguments: argparse.Namespace, names: tuple[str, ...], what: str) -> None:
+def _refuse_options(arguments: argparse.Namespace, names: tuple[str, ...], what: str) -> None:
     """An option that would do nothing is an error."""
     if given := [f"--{name.replace('_', '-')}" for name in names if _is_given(arguments, name)]:
         raise ArgumentError(f"{', '.join(given)} cannot be used with {what}.")
@@ -151,14 +151,14 @@ def _one_dtype(arguments: argparse.Namespace, what: str, example: str) -> Any:
 
 
 def _to_store(store: "wb.Store", arguments: argparse.Namespace) -> int:
-    refuse_options(arguments, ("config", "dialect", "tokenizer", "no_tokenizer"), "any target but .sbs")
+    _refuse_options(arguments, ("config", "dialect", "tokenizer", "no_tokenizer"), "any target but .sbs")
     if arguments.dtype:
         store = store.cast(_dtypes(arguments.dtype), arguments.overflow or "error")
     else:
-        refuse_options(arguments, ("overflow",), "no --dtype")
+        _refuse_options(arguments, ("overflow",), "no --dtype")
     options = {name: getattr(arguments, name) for name in ("format", "profile", "max_shard_size", "overwrite")}
     if not arguments.dry_run:
-        return report_saved(store.save(arguments.target, **options), arguments)
+        return _report_saved(store.save(arguments.target, **options), arguments)
     return _report_preview(store.preview(arguments.target, **options), arguments)
 
 
@@ -173,12 +173,12 @@ def _report_preview(preview: "Preview", arguments: argparse.Namespace) -> int:
 
 
 def _to_gemma(store: "wb.Store", arguments: argparse.Namespace) -> int:
-    refuse_options(arguments, ("overflow", "profile", "max_shard_size"), "a .sbs target")
+    _refuse_options(arguments, ("overflow", "profile", "max_shard_size"), "a .sbs target")
     dtype = _one_dtype(arguments, "A .sbs target", "sfp or bfloat16")
     plan = wb.gemma.plan(store, arguments.config, dialect=arguments.dialect)
     tokenizer = False if arguments.no_tokenizer else arguments.tokenizer
     if not arguments.dry_run:
-        return report_saved(plan.save(arguments.target, dtype, tokenizer, overwrite=arguments.overwrite), arguments)
+        return _report_saved(plan.save(arguments.target, dtype, tokenizer, overwrite=arguments.overwrite), arguments)
     findings = plan.check(arguments.target, dtype, tokenizer, overwrite=arguments.overwrite)
     is_ok = "error" not in set(findings["severity"])
     if arguments.json:
@@ -188,7 +188,7 @@ def _to_gemma(store: "wb.Store", arguments: argparse.Namespace) -> int:
     return OK if is_ok else FAILED
 
 
-def report_saved(saved: "wb.Store", arguments: argparse.Namespace, format: str | None = None) -> int:
+def _report_saved(saved: "wb.Store", arguments: argparse.Namespace, format: str | None = None) -> int:
     table = saved.table
     nbytes, files = int(table["bytes"].sum()), sorted(set(table["file"]))
     if arguments.json:

@@ -17,31 +17,24 @@ from workbench.core.text import number, shape_text
 from workbench.core.tiles import Box, Shape
 
 Overflow = Literal["error", "clamp", "keep"]
-OVERFLOW_CHOICES = ("error", "clamp", "keep")
 
 
 class CastOverflowError(WorkbenchError, OverflowError, ValueError):
     """A value does not fit the dtype that it is cast to."""
 
 
-def cast_array(array: LazyArray, dtype: Any, overflow: Overflow = "error", name: str = "") -> LazyArray:
+def cast_array(
+    array: LazyArray, dtype: Any, overflow: Literal["error", "clamp"] = "error", name: str = ""
+) -> LazyArray:
     """`array` in another dtype, lazily. `name` is for messages.
 
-    A value that does not fit raises when it is read, or with "clamp" becomes the nearest one that does. With
-    "keep", an array that has such a value is returned as it is; that choice reads the array now.
+    A value that does not fit raises when it is read, or with "clamp" becomes the nearest one that does.
     """
     target = dtypes.get(dtype)
-    check_overflow_choice(overflow)
     if target is array.dtype:
         return array
     check_cast(name, array.shape, array.dtype, target)
-    cast = CastArray(array, target, overflow == "clamp", name)
-    return array if overflow == "keep" and overflowing([cast])[0] else cast
-
-
-def check_overflow_choice(overflow: str) -> None:
-    if overflow not in OVERFLOW_CHOICES:
-        raise ArgumentError(f'overflow= takes "error", "clamp" or "keep", not {overflow!r:.60}.')
+    return CastArray(array, target, overflow == "clamp", name)
 
 
 def check_target(target: DType) -> None:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
-from workbench.convert.casting import CastArray, Overflow, check_cast, check_overflow_choice, check_target, overflowing
+from workbench.convert.casting import CastArray, Overflow, check_cast, check_target, overflowing
 from workbench.convert.packed import detect
 from workbench.core import dtypes, selection
 from workbench.core.checkpoint import Checkpoint
@@ -21,7 +21,8 @@ from workbench.core.text import some
 
 def cast_checkpoint(checkpoint: Checkpoint, dtype: Any, overflow: Overflow, executor: ExecutorLike = None) -> Listing:
     """The checkpoint's tensors after `Store.cast`."""
-    check_overflow_choice(overflow)
+    if overflow not in get_args(Overflow):
+        raise ArgumentError(f'overflow= takes "error", "clamp" or "keep", not {overflow!r:.60}.')
     listing = checkpoint.listing
     targets, named = _targets(listing, dtype)
     _refuse_packed(checkpoint, (targets != listing.dtypes) & ~named)

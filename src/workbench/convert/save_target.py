@@ -1,6 +1,5 @@
 """What a path and a format mean for a save: the writer, the files' names, and the shards."""
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -11,10 +10,12 @@ import numpy as np
 
 from workbench.convert.atomic import PathLike, local_path
 from workbench.core import limits
-from workbench.core.errors import ArgumentError
+from workbench.core.errors import ArgumentError, WorkbenchError
+from workbench.core.folders import LocalFolder
 from workbench.core.listing import Listing
 from workbench.core.text import plural
-from workbench.formats.files import SHARD
+from workbench.formats.base import File
+from workbench.formats.files import SHARD, read_index
 from workbench.formats.gguf_writer import GgufWriter
 from workbench.formats.numpy_writer import HeaderlessWriter, NpyWriter, NpzWriter
 from workbench.formats.safetensors_writer import SafetensorsWriter
@@ -110,9 +111,8 @@ def earlier_files(folder: Path, name: str) -> list[str]:
     except OSError:
         return []
     indexed = set()
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        if os.path.isfile(folder / index_name(name)):
-            indexed = set(json.loads((folder / index_name(name)).read_bytes())["weight_map"].values())
+    with suppress(WorkbenchError):
+        indexed = set(read_index(File.inside(LocalFolder(folder), index_name(name)))[0].values())
     shards = (shard for shard in map(SHARD.fullmatch, sorted(entries)) if shard)
     old = [shard[0] for shard in shards if shard["stem"] + shard["suffix"] == name or shard[0] in indexed]
     return old + [entry for entry in (index_name(name), name) if entry in entries]

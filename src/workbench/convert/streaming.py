@@ -22,7 +22,7 @@ from workbench.core import dtypes, layout, tiles
 from workbench.core.arrays import LazyArray, tile_by_strides
 from workbench.core.dtypes import Array
 from workbench.core.errors import UnreadableError
-from workbench.core.listing import Listing, Pack, objects, repeated
+from workbench.core.listing import Listing, Pack, objects
 from workbench.core.scan import BLOCK_BYTES, REMOTE_BLOCK_BYTES, ExecutorLike, Job, scan
 from workbench.core.stored import StoredArray
 from workbench.core.tiles import Box, Shape
@@ -60,16 +60,11 @@ def write_arrays(placements: Iterable[Placement], executor: ExecutorLike = None,
 
 
 def write_listing(
-    listing: Listing,
-    paths: Path | Sequence[Path] | Array,
-    offsets: Sequence[int] | Array,
-    executor: ExecutorLike = None,
-    label: str = "Saving",
+    listing: Listing, paths: Sequence[Path] | Array, offsets: Array, executor: ExecutorLike = None
 ) -> None:
-    """Write each tensor at its offset, in one file or in its own of `paths`. Small ones go hundreds at a time."""
+    """Write each tensor at its own of `offsets`, in its own of `paths`. Small ones go hundreds at a time."""
     require_writable(listing)
-    files = repeated(paths, len(listing)) if isinstance(paths, Path) else objects(paths, len(listing))
-    numbers, distinct = pd.factorize(files)
+    numbers, distinct = pd.factorize(objects(paths, len(listing)))
     places, starts = [os.path.abspath(path) for path in distinct], np.asarray(offsets, np.int64)
     packs, singles = cast_packs(listing, numbers)
     jobs = [
@@ -77,7 +72,7 @@ def write_listing(
         for pack, cast in packs
     ]
     jobs += [_array_job(listing.array(row), places[numbers[row]], int(starts[row])) for row in singles.tolist()]
-    _run(jobs, executor, label)
+    _run(jobs, executor, "Saving")
 
 
 def require_writable(listing: Listing) -> None:

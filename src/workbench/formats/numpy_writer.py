@@ -2,13 +2,13 @@
 
 import io
 import zipfile
-import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from workbench.core import dtypes
 from workbench.core.dtypes import DType
@@ -22,11 +22,10 @@ from workbench.core.tiles import Box, Shape
 from workbench.formats.writing import Layout, Writer, own_metadata, starts_of, to_json
 
 _LONGEST_COMMENT = (1 << 16) - 1
-_CRC_POLYNOMIAL = 0xEDB88320
 
 
 @lru_cache(maxsize=1024)
-def _npy_header(shape: Shape, dtype: DType) -> bytes:
+def npy_header(shape: Shape, dtype: DType) -> bytes:
     buffer = io.BytesIO()
     fields = {"descr": dtype.carrier.newbyteorder("<").str, "fortran_order": False, "shape": tuple(map(int, shape))}
     np.lib.format.write_array_header_1_0(buffer, fields)
@@ -71,7 +70,7 @@ class NpyWriter(HeaderlessWriter):
         return _is_numpy_type(dtype)
 
     def header(self, listing: Listing) -> bytes:
-        return _npy_header(listing.shapes[0], listing.dtypes[0])
+        return npy_header(listing.shapes[0], listing.dtypes[0])
 
     def notes(self) -> list[str]:
         return ["An .npy file has no place for the tensor's name or for metadata."]
@@ -102,16 +101,16 @@ class NpzWriter(Writer):
         (listing,) = shards
         if odd := [name for name in listing.names if zipfile.ZipInfo(name).filename != name or len(name) > 16_000]:
             raise ArgumentError(f"A zip archive cannot hold the name {odd[0]!r:.200}. Rename that tensor.")
-        members = _members(listing)
+        members = self._members = _members(listing)
         heads = np.array([len(member.FileHeader(True)) + len(head) for member, head in members], np.int64)
         sizes = heads + listing.nbytes
         return [Layout(int(sizes.sum()), [], listing, starts_of(sizes) + heads)]
 
     def finish(self, path: Path, layout: Layout, executor: ExecutorLike) -> None:
         """The headers come last, since they hold checksums of what was written."""
-        members = _members(layout.tensors)
+        members = self._members
         starts = [int(offset) - len(head) for offset, (_, head) in zip(layout.offsets, members, strict=True)]
-        checksums = _checksums(FileSource(path), layout, [zlib.crc32(head) for _, head in members], executor)
+        checksums = _checksums(FileSource(path), layout, [zlib_ng.crc32(head) for _, head in members], executor)
         with open(path, "r+b") as file:
             for (member, head), start, checksum in zip(members, starts, checksums, strict=True):
                 member.CRC = checksum
@@ -130,7 +129,7 @@ class NpzWriter(Writer):
 def _members(listing: Listing) -> list[tuple[zipfile.ZipInfo, bytes]]:
     members = []
     for name, shape, dtype, nbytes in zip(listing.names, listing.shapes, listing.dtypes, listing.nbytes, strict=True):
-        member, head = zipfile.ZipInfo(f"{name}.npy"), _npy_header(shape, dtype)
+        member, head = zipfile.ZipInfo(f"{name}.npy"), npy_header(shape, dtype)
         member.CRC, member.external_attr = 0, 0o644 << 16
         member.file_size = member.compress_size = len(head) + int(nbytes)
         members.append((member, head))
@@ -145,7 +144,7 @@ def _checksums(source: FileSource, layout: Layout, heads: list[int], executor: E
             if size > BLOCK_BYTES // 8:
                 jobs[row] = Job((StoredArray(source, offset, (size,), dtypes.UINT8),))
             else:
-                checksums[row] = zlib.crc32(source.read_array(offset, size).data, heads[row])
+                checksums[row] = zlib_ng.crc32(source.read_array(offset, size).data, heads[row])
     found = scan(list(jobs.values()), _block_checksum, _join_checksums, executor=executor, label="Checksums")
     for row, result in zip(jobs, found, strict=True):
         assert result
@@ -155,26 +154,9 @@ def _checksums(source: FileSource, layout: Layout, heads: list[int], executor: E
 
 def _block_checksum(job: Job, box: Box) -> tuple[int, int]:
     block = job.arrays[0].read(box)
-    return zlib.crc32(block.data), block.size
+    return zlib_ng.crc32(block.data), block.size
 
 
 def _join_checksums(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
-    """The CRC-32 and length of two runs of bytes together. Python's zlib does not offer this."""
-    return _multiply(first[0], _byte_shift(second[1])) ^ second[0], first[1] + second[1]
-
-
-@lru_cache(maxsize=1024)
-def _byte_shift(length: int) -> int:
-    """The polynomial x ** (8 * length), in CRC-32's reflected bit order."""
-    if length < 2:
-        return 1 << 31 - 8 * length
-    half = _byte_shift(length // 2)
-    return _multiply(_multiply(half, half), _byte_shift(length % 2))
-
-
-def _multiply(a: int, b: int) -> int:
-    product = 0
-    for bit in range(31, -1, -1):
-        product ^= b * (a >> bit & 1)
-        b = b >> 1 ^ _CRC_POLYNOMIAL * (b & 1)
-    return product
+    """The CRC-32 and length of two runs of bytes together."""
+    return zlib_ng.crc32_combine(first[0], *second), first[1] + second[1]

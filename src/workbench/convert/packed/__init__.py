@@ -4,6 +4,6 @@ Each family of schemes is one module with `LAYOUTS`, and is named in `detection.
 """
 
 from workbench.convert.packed.detection import Packing, detect
-from workbench.convert.packed.unpacking import dequantize
+from workbench.convert.packed.unpacking import dequantize, unpacked
 
-__all__ = ["Packing", "dequantize", "detect"]
+__all__ = ["Packing", "dequantize", "detect", "unpacked"]

@@ -30,7 +30,7 @@ def dequantize(checkpoint: Checkpoint, dtype: Any = None) -> Checkpoint:
             f"dequantize() gives floats, such as float32 or bfloat16. For {target}, use cast() on them."
         )
     packing = detect(checkpoint)
-    listing = _unpacked(checkpoint.listing, packing) if packing else checkpoint.listing
+    listing = _with_weights(checkpoint.listing, packing) if packing else checkpoint.listing
     kept = (target, dtypes.FLOAT64) if dtype is None else (target,)
     rows = [row for row, kind in enumerate(listing.dtypes.tolist()) if kind.is_floating and kind not in kept]
     casts = {row: cast_array(listing.array(row), target, name=listing.names[row]) for row in rows}
@@ -38,7 +38,12 @@ def dequantize(checkpoint: Checkpoint, dtype: Any = None) -> Checkpoint:
     return replace(checkpoint, listing=listing, config=without_quantisation(checkpoint.config))
 
 
-def _unpacked(listing: Listing, packing: Packing) -> Listing:
+def unpacked(checkpoint: Checkpoint) -> Checkpoint:
+    """A checkpoint whose weights go by their ordinary names and shapes: itself, unless it is packed."""
+    return dequantize(checkpoint) if detect(checkpoint) else checkpoint
+
+
+def _with_weights(listing: Listing, packing: Packing) -> Listing:
     if packing.problem:
         raise FormatError(packing.problem)
     names, weights = listing.names.copy(), {}
