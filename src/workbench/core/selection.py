@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,6 @@ def select(listing: Listing, pattern: Selector = None, dtype: Any = None, shape:
     mask = np.ones(len(listing), bool)
     if pattern is not None:
         mask &= by_name(listing, pattern)
-        if isinstance(pattern, str) and _is_glob(pattern) and not mask.any():  # as "layers.*.mlp" means it
-            mask = by_name(
-                listing, [f"{before}{pattern}{after}" for before in ("", "*[./]") for after in ("", "[./]*")]
-            )
     if dtype is not None:
         mask &= by_dtype(listing, dtype)
     if shape is not None:
@@ -37,6 +33,8 @@ def select(listing: Listing, pattern: Selector = None, dtype: Any = None, shape:
 
 def required_rows(listing: Listing, pattern: Selector) -> list[int]:
     """The rows that an edit names. Naming none is an error, since it is nearly always a slip."""
+    if isinstance(pattern, list | tuple) and not all(item in listing for item in pattern):
+        return sorted({row for item in pattern for row in required_rows(listing, item)})
     rows: list[int] = np.flatnonzero(by_name(listing, pattern)).tolist()
     if not rows and isinstance(pattern, str | re.Pattern):
         listing.row(pattern if isinstance(pattern, str) else pattern.pattern)
@@ -50,8 +48,10 @@ def by_name(listing: Listing, pattern: Selector) -> Array:
     elif isinstance(pattern, str) and pattern in listing:
         mask[listing.rows[pattern]] = True
     elif isinstance(pattern, str | re.Pattern):
-        search = (_as_regex(pattern) if isinstance(pattern, str) else pattern).search
-        mask[:] = [search(name) is not None for name in listing.names.tolist()]
+        for regex in _as_regexes(pattern) if isinstance(pattern, str) else [pattern]:
+            mask[:] = [regex.search(name) is not None for name in listing.names.tolist()]
+            if mask.any():
+                break
     elif isinstance(pattern, pd.Series) and pd.api.types.is_bool_dtype(pattern):
         return by_name(listing, pattern.index[pattern.fillna(False).to_numpy(bool)])
     elif isinstance(pattern, pd.DataFrame) or (isinstance(pattern, pd.Series) and pattern.index.name == "name"):
@@ -78,12 +78,19 @@ def _is_glob(text: str) -> bool:
     return any(mark in text for mark in "*?[")
 
 
-def _as_regex(text: str) -> re.Pattern[str]:
-    """A glob matches whole names. Plain text matches whole segments: "layers.1" is not in "layers.12"."""
-    if _is_glob(text):
-        return re.compile(rf"\A{fnmatch.translate(text)}")
-    before, after = ("" if end in "./" else edge for end, edge in ((text[:1], "(?<![^./])"), (text[-1:], "(?![^./])")))
-    return re.compile(before + re.escape(text) + after)
+def _as_regexes(text: str) -> Iterator[re.Pattern[str]]:
+    """What text may mean, the first to match being taken.
+
+    Plain text matches whole segments: "layers.1" is not in "layers.12". A glob matches whole names, or else whole
+    segments, as "layers.*.mlp" means it.
+    """
+    starts_open, ends_open = text[:1] in "./", text[-1:] in "./"
+    if not _is_glob(text):
+        yield re.compile("(?<![^./])" * (not starts_open) + re.escape(text) + "(?![^./])" * (not ends_open))
+        return
+    yield re.compile(rf"\A{fnmatch.translate(text)}")
+    befores, afters = ["*"] if starts_open else ["", "*[./]"], ["*"] if ends_open else ["", "[./]*"]
+    yield re.compile("|".join(rf"\A{fnmatch.translate(a + text + b)}" for a in befores for b in afters))
 
 
 def by_dtype(listing: Listing, wanted: Any) -> Array:
