@@ -9,10 +9,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from workbench import __version__
 from workbench.core.errors import WorkbenchError
-from workbench.core.text import printable
+from workbench.core.text import printable_lines, public_message
 
 COMMANDS = {
     "lab": "start JupyterLab on the tour notebook",
@@ -25,9 +26,14 @@ COMMANDS = {
 OK, FAILED, ERROR, INTERRUPTED = 0, 1, 2, 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(public_message(message))  # it quotes the arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "workbench",
         description="Look inside model checkpoints.",
         epilog="Exit status: 1 for a failed check or a difference, 2 for an error.",
@@ -60,4 +66,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(kind: str, message: object) -> None:
-    print(f"workbench: {kind}:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+    print(f"workbench: {kind}:", printable_lines(public_message(str(message))), file=sys.stderr)

@@ -8,7 +8,7 @@ from workbench.cli import FAILED, OK
 from workbench.cli.output import add_json, print_json
 from workbench.core.checkpoint import Finding, findings_table
 from workbench.core.errors import FormatError
-from workbench.core.text import plural, printable
+from workbench.core.text import plural, printable, public_url
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
             store = wb.open(arguments.source)
         findings = store.check(values=not arguments.no_values)
     except FormatError as error:  # a file too broken to open has failed its check
-        findings = findings_table([Finding("error", arguments.source, str(error))])
+        findings = findings_table([Finding("error", public_url(arguments.source), str(error))])
     errors, cautions = (int((findings["severity"] == severity).sum()) for severity in ("error", "warning"))
     if arguments.json:
         print_json(findings)

@@ -22,7 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(changes.table)
     elif arguments.all:
-        print(views.text(changes.table, (arguments.a, arguments.b), changes.notes, most=None))
+        names = changes.a.checkpoint.name, changes.b.checkpoint.name
+        print(views.text(changes.table, names, changes.notes, most=None))
     else:
         print(changes)
     return OK if changes.same else FAILED

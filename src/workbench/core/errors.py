@@ -6,9 +6,15 @@ from pathlib import Path
 from sys import _getframe
 from types import FrameType, ModuleType
 
+from workbench.core.text import printable_lines, public_message
+
 
 class WorkbenchError(Exception):
     """The base of every error raised on purpose."""
+
+    def __init__(self, *args: object) -> None:
+        # Messages quote what was given and what libraries said, and are saved with a notebook's output.
+        super().__init__(*(public_message(arg) if isinstance(arg, str) else arg for arg in args))
 
     def __str__(self) -> str:
         # KeyError would show its message quoted and escaped.
@@ -70,7 +76,7 @@ def warn(message: str) -> None:
     level = 1
     while frame and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, WorkbenchWarning, stacklevel=level)
+    warnings.warn(printable_lines(public_message(message)), WorkbenchWarning, stacklevel=level)
 
 
 def require(module: str, purpose: str, install: str | None = None) -> ModuleType:

@@ -4,6 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+# A URL may have lost a slash to pathlib, and a password may hold any character. A port is no password.
+_PASSWORD = re.compile(r"(\w\w:/+)[^/:?@]*:(?![:/\\]|\d+[/?])[^@]*@(?:[^/?]*@)?")
+_USER = re.compile(r"(https?:/+)[^/?]*@", re.I)  # often a token
+_QUERY = re.compile(r"(https?:/[^?]*)\?.*", re.I | re.S)
+_URL_IN_TEXT = re.compile(r"\b\w\w+:/\S*[\w=@]")
+
 
 def _scaled(number: float, units: Sequence[str]) -> str:
     step = 0
@@ -51,11 +57,21 @@ def plural(count: int, noun: str, nouns: str | None = None) -> str:
 
 def printable(text: str, width: int | None = None) -> str:
     """Text with control characters escaped, so that it cannot steer a terminal, and cut to `width`."""
-    if width is not None and len(text) > width:
-        text = text[: width // 2] + "…" + text[len(text) - (width - 1) // 2 :]
+    text = _cut(text, width)
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return _cut("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), width)
+
+
+def _cut(text: str, width: int | None) -> str:
+    if width is None or len(text) <= width:
+        return text
+    return text[: width // 2] + "…" + text[len(text) - (width - 1) // 2 :]
+
+
+def printable_lines(text: str) -> str:
+    """`printable`, with the line breaks kept."""
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def public_url(text: str) -> str:
@@ -64,7 +80,16 @@ def public_url(text: str) -> str:
     >>> public_url("https://me:secret@example.org/a.gguf?signature=1")
     'https://example.org/a.gguf'
     """
-    return re.sub(r"(?<=://)[^/]*@", "", re.sub(r"(https?://[^?]*)\?.*", r"\1", text))
+    return _QUERY.sub(r"\1", _USER.sub(r"\1", _PASSWORD.sub(r"\1", text)))
+
+
+def public_message(text: str) -> str:
+    """A message with `public_url` applied to each URL in it.
+
+    >>> public_message("403, url='https://example.org/a.zip?signature=1'. Try again.")
+    "403, url='https://example.org/a.zip'. Try again."
+    """
+    return _URL_IN_TEXT.sub(lambda url: public_url(url[0]), text) if ":/" in text else text
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

@@ -209,7 +209,8 @@ def refuse_ranks(names: Sequence[str]) -> None:
 
 def open_files(files: Sequence[File]) -> Checkpoint:
     """Files from a glob or a list, as one checkpoint."""
-    files = list({file.source.name: file for file in files}.values())
+    # A URL's name leaves out its query, which may be all that tells two files apart.
+    files = list({(file.source.name, file.source.size, file.head): file for file in files}.values())
     if len({file.name for file in files}) < len(files):
         files = [replace(file, name=file.source.name) for file in files]
     remote = any(file.source.remote for file in files)

@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.core.errors import ArgumentError, NotFoundError, warn
 from workbench.core.folders import Folder
-from workbench.core.text import some
+from workbench.core.text import public_url, some
 from workbench.formats.base import File
 from workbench.formats.model_folder import WEIGHT_SUFFIXES
 from workbench.formats.opening import locate
@@ -32,12 +32,12 @@ def find_steps(sources: Any) -> dict[int, Any]:
             raise ArgumentError("A mapping given to wb.history() goes from whole step numbers to checkpoints.")
         return {int(step): sources[step] for step in sorted(sources)}
     if isinstance(sources, str | os.PathLike):
-        return _numbered(_places(sources), os.fspath(sources))
+        return _numbered(_places(sources), public_url(os.fspath(sources)))
     given = list(sources) if isinstance(sources, Iterable) else []
     if not given:
         raise ArgumentError("wb.history() takes a glob, a run's folder, a list of checkpoints or a mapping from steps.")
     if all(isinstance(source, str | os.PathLike) for source in given):
-        steps = step_numbers([os.fspath(source) for source in given])
+        steps = step_numbers([public_url(os.fspath(source)) for source in given])
         if None not in steps and len(set(steps)) == len(steps):
             return dict(sorted(zip(steps, given, strict=True)))  # type: ignore[arg-type]
     return dict(enumerate(given))

@@ -27,20 +27,23 @@ _one_at_a_time = threading.RLock()
 
 @contextmanager
 def _calling(system: Any, name: str) -> Iterator[None]:
-    """Each file system raises errors of its own, and the synchronous ones share one connection."""
+    """Each file system raises errors of its own, and the synchronous ones share one connection.
+
+    Those errors are not chained, since they may quote a signed URL.
+    """
     try:
         with nullcontext() if getattr(system, "async_impl", False) else _one_at_a_time:
             yield
     except FileNotFoundError:
         raise NotFoundError(f"{name} does not exist.") from None
     except Exception as error:
-        raise AccessError(f"Cannot read {name} ({type(error).__name__}: {error}). Check storage_options.") from error
+        raise AccessError(f"Cannot read {name} ({type(error).__name__}: {error}). Check storage_options.") from None
 
 
 class FsspecSource(RemoteSource):
     def __init__(self, system: Any, path: str) -> None:
         super().__init__()
-        self._system, self._path, self.name = system, path, system.unstrip_protocol(path)
+        self._system, self._path, self.name = system, path, public_url(system.unstrip_protocol(path))
         self.size, self._version = self._describe()
         self.identity = f"{self.name} {self.size} {self._version}" if self._version else ""
 
@@ -67,7 +70,7 @@ class FsspecFolder(Folder):
     remote = True
 
     def __init__(self, system: Any, path: str) -> None:
-        self._system, self._path, self.name = system, path, system.unstrip_protocol(path)
+        self._system, self._path, self.name = system, path, public_url(system.unstrip_protocol(path))
 
     def entries(self) -> list[str]:
         with _calling(self._system, self.name):
@@ -92,7 +95,7 @@ def locate(url: str, options: Mapping[str, Any]) -> list[File | Folder]:
     except ImportError as error:
         raise MissingPackageError(f"Cannot open {name}: {error}") from error
     except Exception as error:
-        raise ArgumentError(f"Cannot open {name} ({type(error).__name__}: {error}).") from error
+        raise ArgumentError(f"Cannot open {name} ({type(error).__name__}: {error}).") from None
     if isinstance(system, LocalFileSystem):
         return opening.locate(path)
     with _calling(system, name):
@@ -100,9 +103,10 @@ def locate(url: str, options: Mapping[str, Any]) -> list[File | Folder]:
         kinds = {each: system.isdir(each) for each in (natural_sorted(system.glob(path)) if is_glob else [path])}
     if not kinds:
         raise NotFoundError(f"Nothing matches {name}.")
-    return [
-        FsspecFolder(system, each)
-        if is_folder
-        else File.inside(FsspecFolder(system, posixpath.dirname(each)), posixpath.basename(each))
-        for each, is_folder in kinds.items()
-    ]
+    return [FsspecFolder(system, each) if is_folder else _file(system, each) for each, is_folder in kinds.items()]
+
+
+def _file(system: Any, path: str) -> File:
+    """In a chain such as simplecache::https://…, the path is a whole URL, with its query."""
+    source = use_downloaded(FsspecSource(system, path))
+    return File(source, posixpath.basename(public_url(path)), FsspecFolder(system, posixpath.dirname(path)))
