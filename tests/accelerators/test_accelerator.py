@@ -73,7 +73,7 @@ def test_our_query_answered_from_full_captures(card):
     (found,) = reports.query_csv(", ".join(cells[field] for field in reports.QUERY_FIELDS))
     assert [found] == reports.query_csv(text)
     assert (found.name, f"{found.total_bytes // MIB} MiB") == (cells["name"], cells["memory.total"])
-    assert (found.utilisation is None) == ("mig" in card)
+    assert (found.utilization is None) == ("mig" in card)
 
 
 def test_a_card_that_reports_no_memory(tool):

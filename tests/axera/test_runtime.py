@@ -14,7 +14,7 @@ import workbench as wb
 from tests import server
 from tests.axera.axmodel_writer import layer_groups, post_groups, write_axmodel, write_hollow_folder
 from tests.formats.suite import corrupted
-from workbench.axera.layout import EMBEDDINGS_BIN, EMBEDDINGS_NPY, SIDE_FILES
+from workbench.axera.layout import EMBEDDINGS_BIN, EMBEDDINGS_NPY, SIDE_FILES, Layout
 
 LAYER, POST = "llama_p8_l1_together.axmodel", "llama_post.axmodel"
 
@@ -47,7 +47,7 @@ def test_a_sound_folder(folder):
     table = runtime.table
     assert table["role"].tolist() == ["layer"] * 3 + ["post", "embeddings"]
     assert table["bytes"].to_dict() == {name: (folder / name).stat().st_size for name in table.index}
-    assert table.loc[LAYER, ["layer", "hidden", "kv_width", "context", "chunk", "prefill"]].tolist() == [
+    assert table.loc[LAYER, ["layer", "hidden_size", "kv_width", "context", "chunk", "prefill"]].tolist() == [
         1,
         16,
         8,
@@ -60,6 +60,12 @@ def test_a_sound_folder(folder):
     assert "<b>here" not in runtime._repr_html_()
     with pytest.raises(FileNotFoundError, match="0, 1, 2"):
         runtime.model(3)
+
+
+def test_an_error_leaves_out_the_signature_of_a_url(folder):
+    with server.serve(folder) as served, pytest.raises(ValueError, match="is not one folder") as caught:
+        Layout.find(f"{served.url}/{POST}?signature=secret")
+    assert POST in str(caught.value) and "secret" not in str(caught.value)
 
 
 def test_the_path_is_the_subfolder_with_the_models(tmp_path):

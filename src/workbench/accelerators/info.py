@@ -18,7 +18,7 @@ from workbench.views import html
 _BY_NAME = {vendor.name: vendor for vendor in VENDORS}
 _FORMATS: dict[str, Callable[[Any], object]] = {
     "name": lambda name: html.tag("span", html.safe(name), cls="wb-name"),
-    "utilisation": lambda load: "" if pd.isna(load) else f"{load}%",
+    "utilization": lambda load: "" if pd.isna(load) else f"{load}%",
     "temperature": lambda degrees: "" if pd.isna(degrees) else f"{degrees} °C",
 }
 

@@ -15,7 +15,7 @@ class Card(NamedTuple):
     name: str
     total_bytes: int | None = None
     used_bytes: int | None = None
-    utilisation: int | None = None  # per cent
+    utilization: int | None = None  # per cent
     temperature: int | None = None  # degrees Celsius
 
 

@@ -1,17 +1,15 @@
 """The vendors, and how each is asked for its devices."""
 
-import os
 import platform
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.accelerators import reports
+from workbench.accelerators.processes import kill_group
 from workbench.accelerators.reports import Card
 from workbench.core.text import printable
 
@@ -121,9 +119,7 @@ def _run(command: list[str]) -> tuple[int, str]:
             raise NoDevicesError(f"{tool} did not answer within {TOOL_SECONDS} seconds") from None
         finally:
             if process.returncode is None:
-                with suppress(OSError, subprocess.TimeoutExpired):
-                    os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
-                    process.wait(1)
+                kill_group(process, 1)
         output.seek(0)
         return status, output.read(1 << 20)
 

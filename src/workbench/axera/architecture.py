@@ -10,6 +10,8 @@ import numpy as np
 from workbench.analysis.embedding_table import find_output_head, find_token_table
 from workbench.axera import settings
 from workbench.axera.cpu_layers import ACTIVATIONS, Array, Recipe
+from workbench.convert.loading import readable
+from workbench.core import limits
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, FormatError
@@ -50,6 +52,7 @@ class Architecture:
         self._prefix, self.embeddings = table.removesuffix("embed_tokens.weight"), self._listing[table]
         self.vocabulary, self.hidden = self.embeddings.shape
         self.count = self._stated("num_hidden_layers")
+        limits.enforce(self.count, limits.CONFIG_REPEATS, "layers", f"The config of {self._where}")
         self.eps = settings.norm_eps(self.config)
         self.windows = settings.windows(self.config, self.count)
         self.owners = settings.cache_owners(self.config, self.count)
@@ -82,9 +85,9 @@ class Architecture:
                     f"The model needs {prefix + name!r} of shape {shape_text(shape)}, but {self._where} {found}. "
                     "wb.diagnose can say why."
                 )
-            if why := array.why_unreadable or ("" if array.dtype.is_floating else f"it is {array.dtype}"):
-                raise FormatError(f"{prefix + name!r} cannot be used as a weight: {why}.")
-            tensors[name] = array
+            tensors[name] = readable(prefix + name, array)
+            if not array.dtype.is_floating:
+                raise FormatError(f"{prefix + name!r} cannot be used as a weight: it is {array.dtype}.")
         return tensors
 
     def _per_layer_size(self) -> int:

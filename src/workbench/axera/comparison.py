@@ -170,7 +170,7 @@ class Comparison:
     def verdict(self) -> str:
         if self.first_bad is None and self._typical > _LEAST_TOLERANCE:
             return (
-                f"No stage stands out, but the typical layer is off by {self._typical:.1%}. 4-bit weights can do that. "
+                f"No stage stands out, but the typical layer is off by {self._typical:.2%}. 4-bit weights can do that. "
                 "With 8 bits or more, look for a cause that all layers share: another checkpoint, or another config."
             )
         if (stage := self.first_bad) is None:
@@ -178,7 +178,7 @@ class Comparison:
             return f"No stage stands out: the largest own error is {worst:.2%}, and the tolerance {self.tolerance:.2%}."
         own = self.table.loc[[stage], ["prefill", "decode"]].iloc[0].dropna()
         worst, bad = own.max(), own[own > self.tolerance]
-        what = "gives NaN or Inf" if np.isinf(worst) else f"is off by {worst:.1%} (tolerance {self.tolerance:.1%})"
+        what = "gives NaN or Inf" if np.isinf(worst) else f"is off by {worst:.2%} (tolerance {self.tolerance:.2%})"
         when = f", in {bad.idxmax()!s} only" if len(bad) < len(own) and stage.startswith("layer") else ""
         later = some(self.table.index[self.table["bad"]][1:], 3)
         return f"The first bad stage is {stage}: it {what}{when}." + (f" Also bad: {later}." if later else "")
@@ -189,8 +189,15 @@ class Comparison:
 
         return plot_errors(self.table, self.tolerance, self.first_bad)
 
+    @property
+    def _sides(self) -> str:
+        """An edited store keeps its name, so both may have the same."""
+        return (
+            f"two versions of {self.other}" if self.other == self.baseline else f"{self.other} against {self.baseline}"
+        )
+
     def __repr__(self) -> str:
-        return f"{self.other} against {self.baseline}\n{self.verdict}"
+        return f"{self._sides}\n{self.verdict}"
 
     def _repr_html_(self) -> str:
         image = base64.b64encode(self.plot()._repr_png_()[0]).decode()  # type: ignore[attr-defined]
@@ -203,9 +210,9 @@ class Comparison:
         tone = "error" if self.first_bad else "warning" if self._typical > _LEAST_TOLERANCE else "ok"
         return html.page(
             "Layer by layer",
-            f"{self.other} against {self.baseline}",
-            html.banner(tone, self.verdict),
+            self._sides,
             html.facts(facts),
+            html.banner(tone, self.verdict),
             picture,
             html.section("Every stage", rows, is_open=False),
         )

@@ -1,5 +1,7 @@
 """The plot of a comparison's errors."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -9,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from workbench.views.colours import PALETTE
 from workbench.views.figures import new_figure
 
-_FINE, _BAD, _LINE, _GREY = PALETTE[0], PALETTE[7], "#333333", PALETTE[8]
+_FINE, _BAD, _LINE, _GREY = PALETTE[0], PALETTE[7], "black", PALETTE[8]
 _SMALLEST = 1e-4  # far below bfloat16's rounding
 _MOST_TICKS = 18
 
@@ -22,7 +24,8 @@ def plot_errors(table: pd.DataFrame, tolerance: float, first_bad: str | None) ->
     colours = np.where(table["bad"], _BAD, _FINE).tolist()
     for column, shift, alpha in (("prefill", -0.2, 1.0), ("decode", 0.2, 0.45)):
         axes.bar(places + shift, shown[column], 0.4, color=colours, alpha=alpha, linewidth=0)
-    (line,) = axes.plot(places, shown["accumulated"], ".-", color=_LINE, linewidth=1, markersize=4, clip_on=False)
+    dots: dict[str, Any] = {"markersize": 4, "markerfacecolor": _GREY}
+    (line,) = axes.plot(places, shown["accumulated"], ".-", color=_LINE, linewidth=1, clip_on=False, **dots)
     limit = axes.axhline(max(tolerance, _SMALLEST), color=_GREY, linestyle="--", linewidth=1)
     if first_bad is not None:
         place = table.index.get_indexer(pd.Index([first_bad]))[0]

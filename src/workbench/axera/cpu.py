@@ -22,7 +22,7 @@ from workbench.axera.worker.decoder import Decoder
 from workbench.axera.worker.graphs import Array, Event, Group, Port, Refusal, dtype_named
 from workbench.axera.worker.inputs import PerLayerInputs, Rows, TokenInputs
 from workbench.convert import packed
-from workbench.core import indexing
+from workbench.core import dtypes, indexing
 from workbench.core.arrays import LazyArray
 from workbench.core.errors import ArgumentError
 from workbench.core.scan import usable_cores
@@ -38,7 +38,7 @@ def reference(
     config: Any = None,
     context: int = 2047,
     chunk: int = 128,
-    dtype: str = "float32",
+    dtype: Any = "float32",
     memory: float = 2e9,
 ) -> LanguageModel:
     """A Llama, Qwen 2 or 3, or Gemma 3 or 4 model on the CPU, run by the same loop as on an NPU.
@@ -51,8 +51,8 @@ def reference(
     >>> model.place, model.layers, model.logits("the cat").shape
     ('CPU reference', 6, (512,))
     """
-    if dtype not in ("float32", "bfloat16"):
-        raise ArgumentError(f'dtype is "float32" or "bfloat16", not {dtype!r}.')
+    if (dtype := dtypes.get(dtype).name) not in ("float32", "bfloat16"):
+        raise ArgumentError(f'dtype= takes "float32" or "bfloat16", not {dtype!r}.')
     context, chunk, memory = checked("context", context), checked("chunk", chunk), checked("memory", memory)
     if chunk > 1 and context > chunk * _MOST_GROUPS:
         raise ArgumentError(f"context can be at most {_MOST_GROUPS:,} chunks, but is {context:,} with chunk={chunk}.")

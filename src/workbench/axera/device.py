@@ -142,7 +142,9 @@ class Device:
         """
         request = {"inputs": _arrays(inputs), "group": optional("group", group)}
         outputs = self._link.call("run", path=self._model(model), **request)["outputs"]
-        return {name: tensor.numpy() for name, tensor in open_store(outputs).items()}
+        return {
+            name: np.array(out, np.float32 if out.dtype.name == "bfloat16" else None) for name, out in outputs.items()
+        }
 
     def benchmark(
         self,
@@ -304,7 +306,7 @@ def _array(name: object, value: Any) -> Array:
 
 
 def _described(table: StoredArray) -> Event:
-    if not table.row_major or table.big_endian or table.dtype.name not in _TABLE_DTYPES:
+    if not table.is_plain or table.dtype.name not in _TABLE_DTYPES:
         raise FormatError(
             f"{table.source.name} should hold little-endian floats of 16 bits or more in C order, as AXERA's own "
             "runtime demands too. Write it again with wb.axera.prepare."

@@ -11,7 +11,11 @@ from workbench.core.text import byte_size
 from workbench.views import html
 
 # What .axmodel files call the chips that take the same builds.
-_FAMILIES = {"AX650": "AX650", "AX8850": "AX650", "AX630C": "AX620E", "AX620Q": "AX620E", "AX620E": "AX620E"}
+FAMILIES = {
+    **dict.fromkeys(("AX650", "AX650A", "AX650C", "AX650N", "AX8850"), "AX650"),
+    **dict.fromkeys(("AX620E", "AX620Q", "AX630C"), "AX620E"),
+    "LAMBERT": "LAMBERT",
+}
 
 GEMMA4_ON_CARDS = "Gemma 4 is reported to give garbage on AXCL cards, and AXERA advises an AX650 board for it."
 
@@ -45,7 +49,7 @@ class DeviceInfo:
         chip, total, used = (cards[0].name or None, cards[0].total_bytes, cards[0].used_bytes) if cards else (None,) * 3
         free = None if total is None or used is None else total - used
         ram = _found(r"MemAvailable: *(\d+) kB", facts["meminfo"])
-        family = next((family for start, family in _FAMILIES.items() if chip and chip.startswith(start)), None)
+        family = next((family for start, family in FAMILIES.items() if chip and chip.startswith(start)), None)
         memory = total, free, int(ram) << 10 if ram else None, facts["disk_free"]
         rest = (facts[key] for key in ("folder", "provider", "axengine", "python", "pid"))
         return cls(target, chip, family, sdk, facts["card"], *memory, *rest)

@@ -53,7 +53,7 @@ class LanguageModel:
 
     @property
     def table(self) -> pd.DataFrame:
-        """The model's sizes. Past `prefill_limit` tokens, a prompt is read one token at a time."""
+        """The model's sizes. Past `prefill` tokens, a prompt is read one token at a time."""
         return pd.Series(self._facts).rename_axis("fact").to_frame("value")
 
     def generate(

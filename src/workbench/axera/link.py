@@ -18,6 +18,7 @@ from importlib.resources import files
 from itertools import count
 from typing import IO, Any
 
+from workbench.accelerators.processes import kill_group
 from workbench.axera.errors import DeviceError, DeviceTimeoutError, refused
 from workbench.axera.targets import Target
 from workbench.axera.worker import wire
@@ -141,10 +142,7 @@ class Link:
         try:
             self.process.wait(seconds)
         except subprocess.TimeoutExpired:
-            with contextlib.suppress(OSError):  # the group has any ProxyCommand too
-                os.killpg(self.process.pid, signal.SIGKILL) if hasattr(os, "killpg") else self.process.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # a stuck driver can keep a process for ever
-                self.process.wait(_EXIT_SECONDS)
+            kill_group(self.process, _EXIT_SECONDS)  # the group has any ProxyCommand too
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked child has only a copy of the link

@@ -69,7 +69,7 @@ class CompiledModel:
     def is_damaged(self) -> bool:
         return bool(self._checkpoint.damage)
 
-    def findings(self) -> list[Finding]:
+    def _findings(self) -> list[Finding]:
         found = list(self._checkpoint.findings)
         if foreign := {port.dtype.name for port in self.build.ports} - _ENGINE_DTYPES:
             message = f"It takes or gives {some(sorted(foreign))}, which pyaxengine refuses. Compile with other types."
@@ -78,7 +78,7 @@ class CompiledModel:
 
     def check(self, device: Any = None) -> pd.DataFrame:
         """What is wrong, worst first. Given a `Device`, also whether its chip, CMM and disk will do."""
-        return findings_table(self.findings() + runtime_fit.findings(device, [self], [self.source]))
+        return findings_table(self._findings() + runtime_fit.findings(device, [self], [self.source]))
 
     def _headline(self) -> dict[str, str]:
         return {
@@ -104,8 +104,8 @@ class CompiledModel:
         return html.page(
             printable(self.name, 120),
             "compiled for an AXERA NPU",
-            *banners(self.findings()),
             html.facts(self._headline()),
+            *banners(self._findings()),
             html.section("Inputs and outputs" + " of the first group" * several, html.table(first)),
             html.section("Shape groups", html.table(shapes, 20)) if several else None,
             html.section("Blobs", html.table(self.blobs), is_open=not several),

@@ -3,25 +3,23 @@
 import os
 import shlex
 import shutil
-import signal
 import subprocess
-import sys
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench.accelerators.processes import kill_group
 from workbench.axera import arguments
+from workbench.axera.device_info import FAMILIES
 from workbench.core.errors import ArgumentError, NotFoundError, WorkbenchError
 from workbench.core.text import printable
 
-_CHIPS = {"AX650": "AX650", "AX620E": "AX620E", "LAMBERT": "LAMBERT"}
-_CHIPS |= dict.fromkeys(("AX650A", "AX650C", "AX650N", "AX8850"), "AX650") | {"AX630C": "AX620E"}
 _WEIGHT_TYPES = ("s8", "s4", "bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e5m2")
 _BUILDERS = ("llm_build2", "llm_build")
 _USUAL_PREFILL = 1152
 _MOST_GROUPS = 1024
 _LINES_IN_AN_ERROR = 8
+_EXIT_SECONDS = 10
 
 
 class CompileError(WorkbenchError, RuntimeError):
@@ -44,7 +42,7 @@ class Options:
     def checked(
         cls, chip: str, context: int, chunk: int, prefill: int | None, weights: str, builder: str, parallel: int
     ) -> "Options":
-        choices = {"chip": (str(chip).upper(), _CHIPS), "weights": (weights, _WEIGHT_TYPES)}
+        choices = {"chip": (str(chip).upper(), FAMILIES), "weights": (weights, _WEIGHT_TYPES)}
         for name, (value, allowed) in (choices | {"builder": (builder, _BUILDERS)}).items():
             if value not in allowed:
                 raise ArgumentError(f"{name}= takes {', '.join(allowed)}, not {value!r:.60}.")
@@ -57,7 +55,7 @@ class Options:
                 f"prefill must be 1 to {_MOST_GROUPS:,} whole chunks of 2 tokens or more, and fit the context, "
                 f"but prefill is {prefill}, chunk {chunk} and context {context}."
             )
-        return cls(_CHIPS[chip.upper()], context, chunk, prefill, weights, builder, parallel)
+        return cls(FAMILIES[chip.upper()], context, chunk, prefill, weights, builder, parallel)
 
 
 @dataclass(frozen=True)
@@ -123,7 +121,7 @@ class Command:
                     last.append(printable(line.rstrip(), 300))
                 process.wait()
             except BaseException:
-                _end(process)
+                kill_group(process, _EXIT_SECONDS)
                 raise
         if status := process.returncode:
             killed = " It was killed, as happens on hosts with under 32 GB of memory." * (status in (-9, 137))
@@ -131,12 +129,3 @@ class Command:
             raise CompileError(
                 f"Pulsar2 ended with status {status}.{killed}{older} Its last lines:\n" + "\n".join(last)
             )
-
-
-def _end(process: "subprocess.Popen[str]") -> None:
-    with suppress(ProcessLookupError):
-        if sys.platform == "win32":
-            process.kill()
-        else:
-            os.killpg(process.pid, signal.SIGKILL)
-    process.wait()

@@ -1,9 +1,9 @@
 """`wb.axera.open`, and the runtime folder that it gives."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import mode
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -17,7 +17,7 @@ from workbench.core.checkpoint import Checkpoint, findings_table
 from workbench.core.errors import ArgumentError, NotFoundError, warn
 from workbench.core.folders import Folder, LocalFolder
 from workbench.core.listing import Listing
-from workbench.core.text import byte_size, plural, printable, some
+from workbench.core.text import byte_size, plural, printable, public_url, some
 from workbench.formats.base import File
 from workbench.formats.opening import locate
 from workbench.views import html
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from workbench.api.embeddings import Embeddings
 
 _COLUMNS = ("name", "role", "layer", "bytes", "shape", "dtype", "chip", "cores", "compiler", "groups")
-_GEOMETRY = ("hidden", "kv_width", "context", "chunk", "prefill")
+_GEOMETRY = ("hidden_size", "kv_width", "context", "chunk", "prefill")
 
 
 def open(path: Any, config: Any = None) -> Any:
@@ -43,14 +43,16 @@ def open(path: Any, config: Any = None) -> Any:
         )
     place, *others = locate(path)
     if others:
-        raise ArgumentError(f"{path} matches {len(others) + 1:,} files. Open one .axmodel, or their folder.")
+        raise ArgumentError(
+            f"{public_url(os.fspath(path))} matches {len(others) + 1:,} files. Open one .axmodel, or their folder."
+        )
     if isinstance(place, Folder):
         return Runtime(place, config)
     if config is not None:
         raise ArgumentError(f"config= describes a runtime folder, but {place.source.name} is one file.")
     model = CompiledModel(place)
     if model.is_damaged:
-        warn(printable(f"{model.name}: {model.findings()[0].message}"))
+        warn(printable(f"{model.name}: {model._findings()[0].message}"))
     return model
 
 
@@ -99,7 +101,8 @@ class Runtime:
             return CompiledModel(layout.post())
         if isinstance(which, str) or which not in layout.layer_names:
             there = some(layout.layer_names, 40) or "none"
-            raise NotFoundError(f'{layout.folder.name} has no layer {which!r}. Give "post" or a number: {there}.')
+            error = ArgumentError if isinstance(which, str) else NotFoundError
+            raise error(f'{layout.folder.name} has no layer {which!r}. Give "post" or a number: {there}.')
         return CompiledModel(File.inside(layout.folder, layout.layer_names[which]))
 
     def embeddings(self, name: str | None = None, tokenizer: Any = None) -> "Embeddings":
@@ -143,9 +146,9 @@ class Runtime:
         return html.page(
             self._title(),
             "AXERA runtime folder",
+            html.facts(_headline(survey)),
             html.banner("ok", "Every file is there, and their shapes agree.") if is_sound else None,
             *banners(findings),
-            html.facts(_headline(survey)),
             files_section(survey),
         )
 
@@ -172,7 +175,7 @@ def _table(survey: Survey) -> pd.DataFrame:
 
 
 def _commonest(values: Iterable[Any]) -> Any:
-    return next((value for value, _ in Counter(filter(None, values)).most_common(1)), None)
+    return mode(list(filter(None, values)) or [None])
 
 
 def _headline(survey: Survey) -> dict[str, str]:
@@ -203,7 +206,7 @@ def files_section(survey: Survey) -> html.Html | None:
     for name, row in zip((table := _table(survey)).index, table.to_dict("records"), strict=True):
         cell = {key: html.cell_text(key, value) for key, value in row.items()}
         holds = f"{cell['dtype']} {cell['shape']}" if cell["dtype"] else ""
-        if cell["hidden"]:
+        if cell["hidden_size"]:
             holds = f"{plural(row['groups'], 'group')}, KV {cell['context']} × {cell['kv_width']}"
         cores = cell["cores"] and plural(row["cores"], "core")
         made = ", ".join(filter(None, [cell["chip"], cores, cell["compiler"] and f"Pulsar2 {cell['compiler']}"]))
@@ -214,11 +217,5 @@ def files_section(survey: Survey) -> html.Html | None:
         name = html.tag("span", printable(files[0][0], 60), repeats, cls="wb-name")
         rows.append((name, role, holds, made, sum(size for _, size in files)))
     frame = pd.DataFrame(rows, columns=["file", "role", "holds", "built for", "bytes"])
-    return (
-        html.section(
-            "Files",
-            html.table(frame, formats=dict.fromkeys(("role", "holds", "built for"), _unbroken) | {"file": html.Html}),
-        )
-        if rows
-        else None
-    )
+    formats: dict[str, Any] = dict.fromkeys(("role", "holds", "built for"), _unbroken)
+    return html.section("Files", html.table(frame, formats=formats | {"file": html.Html})) if rows else None

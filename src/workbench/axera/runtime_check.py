@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
+from statistics import mode
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ _LARGEST_SIDE = 1 << 24
 class Geometry(NamedTuple):
     """What a layer's shapes come to. `chunk` and `prefill` are 0 where it has no prefill group."""
 
-    hidden: int
+    hidden_size: int
     kv_width: int
     context: int
     chunk: int
@@ -83,8 +84,8 @@ def _sizes(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Find
         hidden["the config"] = size
     if size := survey.stated(*settings.VOCABULARY_KEYS):
         vocabulary["the config"] = size
-    if sizes := [shapes.hidden for shapes in map(geometry, layers.values()) if shapes]:
-        hidden["the layers"] = Counter(sizes).most_common(1)[0][0]
+    if sizes := [shapes.hidden_size for shapes in map(geometry, layers.values()) if shapes]:
+        hidden["the layers"] = mode(sizes)
     if (projection := survey.tables.get("per-layer projection")) is not None:
         width["the per-layer projection"], hidden["the per-layer projection"] = projection.shape
     if (per_layer := survey.tables.get("per-layer table")) is not None:
@@ -150,7 +151,7 @@ def _layers(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Fin
     for number, model in layers.items():
         if owners[number] != number and owners[number] not in passed:
             continue  # the layer whose cache it reads has a finding of its own
-        hidden = own.hidden if (own := shapes[number]) else 0
+        hidden = own.hidden_size if (own := shapes[number]) else 0
         try:
             lender = passed.get(owners[number])
             passed[number] = _DryLayer(_graph(model), windows[number], lender, hidden, survey.per_layer_size)
@@ -163,7 +164,9 @@ def _layers(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Fin
 
     known = {number: own for number, own in shapes.items() if own}
     names_of = {number: layers[number].name for number in known}
-    yield from _outliers({names_of[n]: own.hidden for n, own in known.items()}, "error", "The hidden size", _SAME_BUILD)
+    yield from _outliers(
+        {names_of[n]: own.hidden_size for n, own in known.items()}, "error", "The hidden size", _SAME_BUILD
+    )
     yield from _outliers({names_of[n]: own.chunk for n, own in known.items()}, "error", "The chunk", _SAME_BUILD)
     kinds = {names_of[n]: next(p.dtype.name for p in layers[n].build.ports if p.name == "input") for n in known}
     yield from _outliers(kinds, "error", "The dtype of the hidden state", _SAME_BUILD)
@@ -187,7 +190,7 @@ def _layers(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Fin
 def _files(survey: Survey) -> Iterator[Finding]:
     layout = survey.layout
     for role, table in survey.tables.items():
-        if not table.row_major or table.big_endian:
+        if not table.is_plain:
             message = f"{table.source.name} is not little-endian and in C order. Write it again with wb.axera.prepare."
             yield Finding("error", role, message)
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from workbench.axera import settings
 from workbench.axera.layout import SIDE_FILES, Layout
 from workbench.axera.model import CompiledModel
-from workbench.core.checkpoint import Finding, Severity
+from workbench.core.checkpoint import Finding
 from workbench.core.errors import WorkbenchError
 from workbench.core.sources import ByteSource
 from workbench.core.stored import StoredArray
@@ -26,7 +26,7 @@ class Survey:
         self.layers = self._layers()
         post = self.attempt("post model", layout.post)
         self.post = self.attempt(post.name, partial(CompiledModel, post)) if post else None
-        self.findings += [finding for model in self.models for finding in model.findings()]
+        self.findings += [finding for model in self.models for finding in model._findings()]
 
         self.per_layer_size = self.attempt("config", lambda: layout.per_layer_size) or 0
         takes = any(port.name == "per_layer_input" for model in self.layers.values() for port in model.build.ports)
@@ -36,13 +36,13 @@ class Survey:
             wanted |= {f"per-layer {role}": partial(layout.side_file, role) for role in SIDE_FILES}
         self.tables = {role: array for role, find in wanted.items() if (array := self.attempt(role, find)) is not None}
 
-    def attempt(self, subject: str, action: Callable[[], Result], severity: Severity = "error") -> Result | None:
+    def attempt(self, subject: str, action: Callable[[], Result]) -> Result | None:
         """The action's result, or None with its error kept as a finding."""
         try:
             return action()
         except WorkbenchError as error:
             if all(finding.message != str(error) for finding in self.findings):
-                self.findings.append(Finding(severity, subject, str(error)))
+                self.findings.append(Finding("error", subject, str(error)))
             return None
 
     def _layers(self) -> dict[int, CompiledModel]:

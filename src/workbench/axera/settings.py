@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from workbench.core import limits
 from workbench.core.errors import ArgumentError, FormatError
 from workbench.core.folders import read_json
 from workbench.core.sources import FileSource
@@ -19,7 +20,6 @@ HIDDEN_KEYS = ("tokens_embed_size", "hidden_size")
 VOCABULARY_KEYS = ("tokens_embed_num", "vocab_size")
 LAYER_KEYS = ("axmodel_num", "num_hidden_layers")
 FULL, SLIDING = "full_attention", "sliding_attention"
-_MOST_LAYERS = 10_000
 _DEFAULT_WINDOWS = {"gemma3": 4096, "gemma4": 512}
 
 
@@ -64,8 +64,7 @@ def positive(config: Config, *keys: str) -> int | None:
 
 def layer_count(config: Config) -> int | None:
     count = positive(config, *LAYER_KEYS)
-    if count and count > _MOST_LAYERS:
-        raise FormatError(f"The config states {count:,} layers, and the limit is {_MOST_LAYERS:,}. Mend it.")
+    limits.enforce(count or 0, limits.CONFIG_REPEATS, "layers", "The config")
     return count
 
 

@@ -48,7 +48,7 @@ class Decoder:
             "vocabulary": self._inputs.vocabulary,
             "context": self.context,
             "chunk": self.chunk,
-            "prefill_limit": min(self._last_chunk_start + self.chunk, self.context) if self.chunk > 1 else 0,
+            "prefill": min(self._last_chunk_start + self.chunk, self.context) if self.chunk > 1 else 0,
         }
 
     def _begin(self, tokens: Sequence[int], start: int) -> None:
