@@ -213,3 +213,10 @@ def test_another_towers_update_never_reaches_the_language_model(tmp_path, base, 
         adapter.merge(base)
     with pytest.raises(wb.WorkbenchError, match="Only the language model"):
         adapter.save(tmp_path / "a.gguf", base=base.config)
+
+
+@pytest.mark.parametrize("wrapper", ["_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"])
+def test_an_adapter_that_was_saved_with_each_block_wrapped(wrapper):
+    pair, weight = (np.ones((1, 2)), np.array([[1.0], [2.0]])), "model.layers.0.self_attn.q_proj.weight"
+    adapter = wb.lora.open(peft_names({f"model.layers.0.{wrapper}.self_attn.q_proj": pair}), scale=1)
+    assert_close(adapter.merge({weight: np.eye(2)})[weight], np.eye(2) + product(pair, 1))

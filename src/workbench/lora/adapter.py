@@ -70,7 +70,7 @@ class Adapter:
 
         `norm` is the Frobenius norm of ΔW, `singular_values` are its own, largest first, and `spectral_norm` is that
         largest. `stable_rank`, the square of their ratio, says how much of the rank is in use. Where the scale is
-        unknown, these are for a scale of 1. `layer` and `group` (the name with its numbers folded) are to group by.
+        unknown, these are for a scale of 1. `layer` and `module` (the name with its numbers folded) are to group by.
         """
         return spectra.table(self._lora, executor)
 
@@ -101,17 +101,15 @@ class Adapter:
         whole = {name: array for name, array in lora.whole.items() if name in kept}
         return Adapter(replace(lora, updates=updates, whole=whole))
 
-    def plot(self, value: str = "norm", *, executor: ExecutorLike = None) -> "Figure":
+    def plot(self, kind: str = "norm", *, executor: ExecutorLike = None) -> "Figure":
         """A column of `table` as a grid of modules by layers."""
         from workbench.views.plots import by_layer
 
-        if value not in _PLOTTED:
-            raise ArgumentError(f"An adapter's plot shows one of {', '.join(_PLOTTED)}, not {value!r:.60}.")
+        if kind not in _PLOTTED:
+            raise ArgumentError(f"An adapter's plot shows one of {', '.join(_PLOTTED)}, not {kind!r:.60}.")
         table = self._table if executor is None else self.stats(executor=executor)
-        title = f"{value.replace('_', ' ').capitalize()} of each update" + ", for a scale of 1" * (
-            not self._lora.has_scale
-        )
-        return by_layer(table.reset_index(drop=True).rename(columns={"group": "module"}), value, title=title)
+        title = f"{kind.replace('_', ' ').capitalize()} of each update"
+        return by_layer(table, kind, title=title if self._lora.has_scale else f"{title}, for a scale of 1")
 
     def merge(self, base: Any, *, scale: float | None = None, permute: bool = True) -> Store:
         """The base model with the updates added, as a lazy store that keeps its dtypes, config and tokenizer.
@@ -211,9 +209,9 @@ def open(source: Any, scale: float | None = None, *, storage_options: Mapping[st
 
     >>> pair = {"fc.lora_A.weight": np.ones((2, 5)), "fc.lora_B.weight": np.ones((5, 2))}
     >>> wb.lora.open(pair, scale=0.5).table[["shape", "rank", "scale", "norm"]].round(3)
-             shape  rank  scale  norm
-    module
-    fc      (5, 5)     2    0.5   5.0
+           shape  rank  scale  norm
+    name
+    fc    (5, 5)     2    0.5   5.0
     """
     if isinstance(source, Adapter):
         return Adapter(source._lora.with_scale(scale))

@@ -47,10 +47,6 @@ def _scaled_block(factor: float, kinds: list[DType], dtype: DType, *blocks: Arra
         return np.asarray(sum(others, first * factor), dtype.carrier)
 
 
-def _within(box: Box, part: Box) -> Box:
-    return tuple(slice(at.start + side.start, at.start + side.stop) for at, side in zip(box, part, strict=True))
-
-
 class _Summed(LazyArray):
     """`weights + scale * (left @ right)`."""
 
@@ -67,7 +63,7 @@ class _Summed(LazyArray):
             return self._block(box)
         out = np.empty(sizes, self.dtype.carrier)
         for part in tiles.boxes(sizes, (side, side)):
-            out[part] = self._block(_within(box, part))
+            out[part] = self._block(tiles.within(box, part))
         return out
 
     def _block(self, box: Box) -> Array:
@@ -116,7 +112,7 @@ class _Normalised(LazyArray):
         sizes = tiles.extents(box)
         total = np.zeros(sizes[self.axis])
         for part in tiles.boxes(sizes, self.tile(_BLOCK_VALUES)):
-            total[part[self.axis]] += self._squares_of(self.parts[0].read(_within(box, part)))
+            total[part[self.axis]] += self._squares_of(self.parts[0].read(tiles.within(box, part)))
         return total
 
     def _squares_of(self, block: Array) -> Array:

@@ -55,12 +55,12 @@ def _messages(lora: Lora) -> list[tuple[str, str]]:
 
 def _groups(table: pd.DataFrame) -> pd.DataFrame:
     """Repeated layers folded into one row. Only the rows that are shown are worked out."""
-    groups = table.groupby("group", sort=False)
+    groups = table.groupby("module", sort=False)
     rows = [
         {
             "module": name,
             "layers": _layers(part["layer"]),
-            "update": some(shapes) if len(shapes := set(part["shape"])) == 1 else f"{len(shapes)} shapes",
+            "shape": some(shapes) if len(shapes := set(part["shape"])) == 1 else f"{len(shapes)} shapes",
             "rank": _span(part["rank"]),
             "scale": _span(part["scale"]),
             "dtype": some(dict.fromkeys(part["dtype"]), 2),
@@ -78,7 +78,7 @@ def adapter_html(lora: Lora) -> html.Html:
         _subtitle(lora),
         html.facts(_totals(lora, table)),
         *(html.banner(tone, message) for tone, message in _messages(lora)),
-        html.table(_groups(table), _MOST_GROUPS),
+        html.table(_groups(table), _MOST_GROUPS, formats={"params": short_count}),
     )
 
 

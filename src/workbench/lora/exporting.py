@@ -1,18 +1,15 @@
 """What the dialects share in laying an adapter out for saving."""
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from workbench.core.arrays import LazyArray
 from workbench.core.errors import ArgumentError
 from workbench.core.text import some
 from workbench.lora.arrays import scaled
 from workbench.lora.form import Lora, Update
-
-Value = TypeVar("Value", bound=Hashable)
 
 
 class Export(NamedTuple):
@@ -23,10 +20,6 @@ class Export(NamedTuple):
     config: Mapping[str, Any] | None = None
     file: str = ""
     notes: Sequence[str] = ()
-
-
-def commonest(values: Iterable[Value]) -> Value:
-    return Counter(values).most_common(1)[0][0]
 
 
 def tidy(alpha: float) -> float:

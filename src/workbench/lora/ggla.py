@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from statistics import mode
 from typing import Any
 
 from workbench.core import layout
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.lora import form
-from workbench.lora.exporting import Export, at_scale, commonest, refuse, refuse_extras
+from workbench.lora.exporting import Export, at_scale, refuse, refuse_extras
 from workbench.lora.form import Lora, Update
 
 _NAME = re.compile(r"(.+)\.weight\.lora([AB])")
@@ -51,7 +52,7 @@ def export(lora: Lora) -> Export:
     refuse(
         "GGLA", "updates for stacked experts", [name for name, each in lora.updates.items() if each.kind == "experts"]
     )
-    rank, scale = commonest((each.rank, each.scale or 1) for each in lora.updates.values())
+    rank, scale = mode((each.rank, each.scale or 1) for each in lora.updates.values())
     alpha = min(max(round(scale * rank), 1), _LARGEST_ALPHA)
     tensors, notes = dict[str, LazyArray](), []
     for module, update in lora.updates.items():

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from workbench.core.text import number, some
 from workbench.formats.gguf_metadata import Metadata
 from workbench.formats.gguf_writer import field_of, number_field
 from workbench.lora import form
-from workbench.lora.exporting import Export, at_scale, commonest, refuse_extras
+from workbench.lora.exporting import Export, at_scale, refuse_extras
 from workbench.lora.form import Lora, Update
 
 _NAME = re.compile(r"(.+)\.weight\.lora_([ab])")
@@ -58,7 +59,7 @@ def export(lora: Lora) -> Export:
     """`lora` has GGUF's names and row order, and an architecture."""
     refuse_extras("GGUF", lora, dora=True)
     # An alpha of 0 would mean a scale of 1.
-    alpha = float(np.float32(commonest((each.scale or 1) * each.rank for each in lora.updates.values())))
+    alpha = float(np.float32(mode((each.scale or 1) * each.rank for each in lora.updates.values())))
     tensors, notes = {}, []
     for module, update in lora.updates.items():
         even = at_scale(update, alpha / update.rank)

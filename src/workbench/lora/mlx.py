@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from statistics import mode
 from typing import Any
 
 from workbench.core import layout
@@ -11,7 +12,7 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import FormatError
 from workbench.core.text import number
 from workbench.lora import form
-from workbench.lora.exporting import Export, at_scale, commonest, refuse, refuse_extras
+from workbench.lora.exporting import Export, at_scale, refuse, refuse_extras
 from workbench.lora.form import CONFIG, Lora, Update
 
 WEIGHTS = "adapters.safetensors"
@@ -94,7 +95,7 @@ def export(lora: Lora) -> Export:
     by_column = [name for name, each in updates.items() if each.kind == "embedding" and not each.magnitude_axis]
     refuse("MLX", "PEFT's DoRA on an embedding", by_column if uses_dora else [])
 
-    rank, scale = max(each.rank for each in updates.values()), commonest(each.scale or 1 for each in updates.values())
+    rank, scale = max(each.rank for each in updates.values()), mode(each.scale or 1 for each in updates.values())
     tensors: dict[str, LazyArray] = {}
     for module, update in updates.items():
         even = _at_rank(at_scale(update, scale), rank)

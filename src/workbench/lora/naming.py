@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from workbench.convert import gguf_names
+from workbench.convert.name_words import WRAPPERS
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError
 from workbench.core.text import some
@@ -12,7 +13,9 @@ from workbench.lora import kohya
 from workbench.lora.form import Lora, Update
 
 # Segments that libraries put around one and the same model.
-_WRAPPING = frozenset({"model", "base_model", "transformer", "diffusion_model", "text_model", "module", "_orig_mod"})
+_WRAPPING = frozenset({"model", "base_model", "transformer", "diffusion_model", "text_model", "module"})
+# Those that torch puts around any part of it, such as each block. No real module has such a name.
+_INNER_WRAPPING = frozenset(segment for segment in WRAPPERS if segment.startswith("_"))
 # A multimodal model's other networks, whose blocks have the same names as the language model's.
 _TOWER = re.compile(r"(?<![^.])((vision|audio|image|speech)_\w+|vision|visual|vpm)\.")
 _ATTENTION_INPUT = re.compile(r"\.attn_(q|k|qkv)$")
@@ -23,7 +26,7 @@ _KEEP_ROWS_ADVICE = "permute=False (--no-permute) to keep the rows as they are"
 
 def _split(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """A name's path to its list of blocks, without wrapping, and the rest of it."""
-    segments = name.split(".")
+    segments = [part for part in name.split(".") if part not in _INNER_WRAPPING]
     cut = max(0, next((at - 1 for at, part in enumerate(segments) if part.isdecimal()), len(segments) - 2))
     return tuple(part for part in segments[:cut] if part not in _WRAPPING), tuple(segments[cut:])
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
+from statistics import mode
 from typing import Any
 
 from workbench.core import layout
@@ -13,7 +14,7 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import FormatError
 from workbench.core.text import some
 from workbench.lora import form
-from workbench.lora.exporting import Export, commonest, refuse, tidy
+from workbench.lora.exporting import Export, refuse, tidy
 from workbench.lora.form import CONFIG, Lora, Update
 
 WEIGHTS, OLD_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
@@ -58,7 +59,7 @@ def read(checkpoint: Checkpoint, config: Mapping[str, Any], needs_scale: bool) -
             raise FormatError(f"{module!r:.300} has no magnitudes, though {CONFIG} sets use_dora. Save it again.")
         updates[module] = replace(update, scale=scale_of(module, update, config)) if config and needs_scale else update
     foreign = [name for name in others if _FOREIGN.search(name)]
-    whole, notes = _whole({name: array for name, array in others.items() if name not in foreign}, updates, config)
+    whole, notes = _whole({name: array for name, array in others.items() if not _FOREIGN.search(name)}, updates, config)
     return Lora(
         checkpoint,
         "peft",
@@ -153,7 +154,7 @@ def export(lora: Lora) -> Export:
 
     ranks = {name: each.rank for name, each in updates.items()}
     alphas = {name: tidy((each.scale or 0) * _divisor(each, stated)) for name, each in updates.items()}
-    rank, alpha = commonest(ranks.values()), commonest(alphas.values())
+    rank, alpha = mode(ranks.values()), mode(alphas.values())
     copies = {name.rpartition(".")[0] for name in lora.whole if ".base_layer." not in name and name.endswith(".weight")}
     config = {
         "peft_type": "LORA",

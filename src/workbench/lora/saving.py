@@ -23,6 +23,7 @@ from workbench.core.errors import ArgumentError, NotFoundError, WorkbenchError, 
 from workbench.core.folders import Folder, read_json
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
+from workbench.core.stored import StoredArray
 from workbench.core.text import public_url, some
 from workbench.formats.base import File
 from workbench.formats.ggla import GglaWriter
@@ -99,7 +100,7 @@ def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[Save
         lora = _without_frozen_copies(lora, base)
     export = FORMATS[format].export(_in_terms_of(format, lora, base, request))
     arrays = {name: _as_written(name, array, format, request.dtype) for name, array in export.tensors.items()}
-    written = Checkpoint(Listing.of(arrays), format, export.metadata, name=lora.title, extra=export.metadata)
+    written = Checkpoint(_listing(arrays), format, export.metadata, name=lora.title, extra=export.metadata)
     streaming.require_writable(written.listing)
 
     target = Target(atomic.local_path(path), _WRITERS.get(format, SafetensorsWriter), format not in _WRITERS)
@@ -109,6 +110,15 @@ def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[Save
         plan.files[CONFIG] = Layout.of_bytes(f"{to_json(export.config, 2)}\n".encode())
         plan.stale += _earlier_weights(target.folder, export.file)
     return plan, written
+
+
+def _listing(arrays: Mapping[str, LazyArray]) -> Listing:
+    """Tensors that are only renamed are listed as byte ranges, which a save copies hundreds at a time."""
+    listing = Listing.of(arrays)
+    for row, array in enumerate(arrays.values()):
+        if type(array) is StoredArray and array.is_plain:
+            listing.places[row], listing.offsets[row] = array.source, array.offset
+    return listing
 
 
 def _earlier_weights(folder: Path, written: str) -> list[str]:

@@ -37,7 +37,7 @@ def outline(lora: Lora, more: dict[str, Array] | None = None) -> pd.DataFrame:
         "dtype": objects(update.b.dtype.name for update in updates),
         "params": np.array([sum(array.size for array in update.arrays) for update in updates]),
     }
-    return listing_of(lora).frame(columns).rename(columns={"module": "group"}).rename_axis("module")
+    return listing_of(lora).frame(columns)
 
 
 def table(lora: Lora, executor: ExecutorLike) -> pd.DataFrame:
