@@ -144,7 +144,7 @@ def hollow(shapes):
 def test_every_model_is_inferred_from_its_shapes_alone(name, seed):
     store = hollow(wb.gemma.index(name).expected_shapes(hollow({seed: (1, 1)}).checkpoint))
     plan = wb.gemma.plan(store)
-    assert (plan.config.name, plan.ready, set(plan.table["status"])) == (name, True, {"ok"})
+    assert (plan.config.name, plan.ok, set(plan.table["status"])) == (name, True, {"ok"})
 
 
 def test_a_gemma3_without_its_tower_is_inferred_as_text_only():

@@ -105,7 +105,7 @@ def test_missing_unused_and_wrong_tensors_are_named(out, config, weights):
     assert "<b>score" not in plan._repr_html_() and Q in plan._repr_html_() and Q in repr(plan)
     with pytest.raises(wb.WorkbenchError, match=f"{Q} is missing.*{DOWN} has shape"):
         plan.save(out, tokenizer=False)
-    assert not plan.ready and not out.exists()
+    assert not plan.ok and not out.exists()
 
 
 def test_a_missing_flax_tensor_is_named_as_its_neighbours_are(config):

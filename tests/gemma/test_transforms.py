@@ -16,7 +16,7 @@ model_of = cache(make_model)
 
 
 def check(plan, path, expected):
-    assert plan.ready, plan
+    assert plan.ok, plan
     store = plan.save(path / "m.sbs", tokenizer=False, overwrite=True)
     absent = "att_ein" if plan.dialect == "early" else "att_w"
     assert set(store) == {name for name in expected if not name.startswith(absent)}

@@ -128,19 +128,25 @@ def _entries_table(entries: Iterable[Entry]) -> html.Html:
         alike.setdefault((entry.name, entry.shape), []).append(entry)
     rows = [
         {
-            "name": first.key if not others else f"{first.name}_* ×{len(others) + 1}",
+            "name": folded_name(first.key, f"{first.name}_*", len(others) + 1),
             "shape": shape_text(first.shape) if prod(first.shape) else "absent",
             "Flax source": " or ".join(first.source_names),
             "steps": _steps(first),
-            "at least": first.min_size or "",
+            "least dtype": first.min_size or "",
         }
         for first, *others in alike.values()
     ]
-    return html.table(pd.DataFrame(rows), 60, formats={"name": unbroken, "shape": unbroken, "steps": roomy})
+    return html.table(pd.DataFrame(rows), 60, formats={"name": html.Html, "shape": unbroken, "steps": roomy})
 
 
 def unbroken(text: object) -> html.Html:
     return html.tag("span", text, style="white-space:nowrap")
+
+
+def folded_name(first: str, pattern: str, count: int) -> html.Html:
+    """One tensor's name, or the pattern of several with their count."""
+    repeats = html.tag("span", f" ×{count:,}", cls="wb-repeats")
+    return html.tag("span", *([first] if count == 1 else [pattern, repeats]), style="white-space:nowrap")
 
 
 def roomy(text: object) -> html.Html:

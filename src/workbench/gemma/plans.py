@@ -16,7 +16,7 @@ from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size, plural, printable, shape_text
 from workbench.gemma import configs
-from workbench.gemma.indexes import roomy, unbroken
+from workbench.gemma.indexes import folded_name, roomy, unbroken
 from workbench.views import html
 
 
@@ -43,7 +43,7 @@ class Plan:
         return findings_table(self._draft.findings)
 
     @property
-    def ready(self) -> bool:
+    def ok(self) -> bool:
         """Whether names, shapes and config allow saving."""
         return all(found.severity != "error" for found in self._draft.findings)
 
@@ -98,22 +98,22 @@ class Plan:
             html.banner(severity, None if message[:1].isdigit() else html.tag("b", f"{subject}: "), message)
             for severity, subject, message in self.findings.head(8).to_numpy()
         ]
-        if self.ready:
+        if self.ok:
             loader = configs.LOADERS[self.dialect]
             banners.insert(0, html.banner("ok", f"Ready: save() writes the {self.dialect} dialect, for {loader}."))
         faults, fine = table.query("status in ('missing', 'wrong')"), table.query("status == 'ok'")
         spare = table.query("status in ('unused', 'tied')")
         return html.page(
             f"{draft.checkpoint.name or 'Store'} → {self.config.name}",
-            f"{draft.naming.title} names; config {draft.origin}; prompt wrapping {self.config.wrapping}",
+            f"{draft.naming.title} names; config {draft.origin}; prompt wrapping “{self.config.wrapping}”",
             html.facts(figures),
             *banners,
             *(
-                html.section(title, html.table(rows[["status", "message"]], 12), is_open=rows is faults)
+                html.section(title, html.table(rows[["status", "message"]], 12), is_open=False)
                 for title, rows in (("What does not fit", faults), (f"{plural(len(spare), 'tensor')} left out", spare))
                 if len(rows)
             ),
-            html.section("Sources and steps", _folded(fine), is_open=self.ready) if len(fine) else None,
+            html.section("Sources and steps", _folded(fine), is_open=self.ok) if len(fine) else None,
         )
 
 
@@ -125,9 +125,9 @@ def _folded(table: pd.DataFrame) -> html.Html:
         lines = "\n".join(f"{source} {shape_text(size)}" for source, size in zip(short, found, strict=True))
         key = re.sub(r"_\d+$", "_*", name), shape_text(shape), lines, re.sub(r"slice \d+", "its slice", steps)
         alike.setdefault(key, []).append(name)
-    rows = [(names[0] if len(names) == 1 else f"{name} ×{len(names)}", *rest) for (name, *rest), names in alike.items()]
+    rows = [(folded_name(names[0], name, len(names)), *rest) for (name, *rest), names in alike.items()]
     formats = {
-        "target": unbroken,
+        "target": html.Html,
         "shape": unbroken,
         "steps": roomy,
         "sources": lambda lines: html.tag("div", *(html.tag("div", unbroken(line)) for line in lines.split("\n"))),

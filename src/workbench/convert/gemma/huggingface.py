@@ -4,8 +4,8 @@ No norm is shifted by one and no row is permuted for RoPE: both sides agree on t
 """
 
 import re
-from collections import Counter
 from functools import partial
+from statistics import mode
 
 from workbench.convert.gemma.traces import Measures, Naming, Trace, fuse_qkv, has_triples, join, no_bias
 from workbench.core.dtypes import Array
@@ -51,10 +51,6 @@ _PROJECTOR = re.compile(r".*?multi_modal_projector\.")
 _SPARE = re.compile(r"\.(inv_freq|position_ids|normalizer|embed_scale)$|vision_(tower|model)\.head\.")
 
 
-def _commonest(prefixes: list[str], default: str) -> str:
-    return Counter(prefixes).most_common(1)[0][0] if prefixes else default
-
-
 def _times(factor: float, offset: float, values: Array) -> Array:
     return (values + offset) * factor - offset
 
@@ -67,9 +63,9 @@ class HuggingFace(Naming):
         self.query_scalar = query_scalar
         names = listing.names.tolist()
         self._text = [found for name in names if "vision_tower" not in name and (found := _TEXT.match(name))]
-        self.root = _commonest([found["root"] for found in self._text], "model.")
+        self.root = mode([found["root"] for found in self._text] or ["model."])
         self.tower, self.projector = (
-            _commonest([found[0] for found in map(pattern.match, names) if found], default)
+            mode([found[0] for found in map(pattern.match, names) if found] or [default])
             for pattern, default in ((_TOWER, "vision_tower.vision_model."), (_PROJECTOR, "multi_modal_projector."))
         )
         self.table = f"{self.root}embed_tokens.weight"

@@ -82,8 +82,10 @@ def _look_up(table: Array, codes: Array) -> Array:
         return table[codes]
     from workbench.core.simd import look_up
 
-    out = np.empty(codes.shape, table.dtype)
-    look_up(table, np.require(codes, requirements=["C", "A", "W"]).reshape(-1), out.reshape(-1))
+    # A transposed block stays so, since turning it is the writer's job, and quicker once it is bytes.
+    dense = codes if codes.flags.forc and codes.flags.behaved else codes.copy("K")
+    out = np.empty_like(dense, table.dtype)
+    look_up(table, dense.ravel("K"), out.ravel("K"))
     return out
 
 

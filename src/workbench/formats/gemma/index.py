@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -65,8 +65,12 @@ class Scope:
         return tuple(prod(int(self.sizes.get(mark, mark)) for mark in side) for side in formula.split())
 
     @cached_property
+    def _rows(self) -> dict[str, Row]:
+        return {row.name: row for row in rows_of(self.kind, self.layer.optimized_gating, self.reshape_att)}
+
+    @cached_property
     def entries(self) -> dict[str, Entry]:
-        return {row.name: self._entry(row) for row in rows_of(self.kind, self.layer.optimized_gating, self.reshape_att)}
+        return {name: self._entry(row) for name, row in self._rows.items()}
 
     def _entry(self, row: Row) -> Entry:
         shape = self.shape(row.shape)
@@ -78,10 +82,10 @@ class Scope:
             *(row.joins, row.join_axis, row.min_size, row.scaled_softplus, row.cols_take_extra_dims),
         )
 
-    @property
+    @cached_property
     def needed(self) -> list[Entry]:
         """What a file holds for this scope, in the order in which it is written."""
-        return [self.entries[name] for name in self._needed_names()]
+        return [self._entry(self._rows[name]) for name in self._needed_names()]
 
     def _needed_names(self) -> list[str]:
         layer = self.layer
@@ -101,6 +105,7 @@ class Scope:
         ]
 
 
+@cache
 def rows_of(kind: ScopeKind, optimized_gating: bool = True, reshape_att: bool = False) -> tuple[Row, ...]:
     if kind == "llm":
         return entries.llm_layer(optimized_gating, reshape_att)
