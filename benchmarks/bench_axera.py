@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -136,29 +137,33 @@ def link(folder):
         yield Case("Upload it again", lambda: device.upload(payload, folder / "to"))
 
 
-def cpu_reference():
+def cpu_reference(inputs):
     import torch
     from huggingface_hub import snapshot_download
     from transformers import AutoModelForCausalLM
 
-    path = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
-    prompt, count = list(range(1000, 1040)), 16
+    smol = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    tiny = inputs.made("tiny-llama", lambda path: wb.example().save(f"{path}/", overwrite=True))
+    count = 16
 
-    def peer():
+    def peer(path, prompt):
         model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
         return model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
 
-    yield Case(
-        f"CPU reference: load SmolLM2-135M and generate {count} tokens",
-        lambda: wb.axera.reference(path).generate(prompt, count).tokens,
-        peer,
-        "transformers",
-        np.testing.assert_array_equal,
-    )
+    for name, path, first in (("SmolLM2-135M", smol, 1000), ("a tiny Llama", tiny, 100)):
+        prompt = list(range(first, first + 40))
+        yield Case(
+            f"CPU reference: load {name} and generate {count} tokens",
+            lambda path=path, prompt=prompt: wb.axera.reference(path).generate(prompt, count).tokens,
+            partial(peer, path, prompt),
+            "transformers",
+            np.testing.assert_array_equal,
+            target=2,
+        )
 
 
 def cases(inputs):
     with tempfile.TemporaryDirectory() as folder:
         yield from host_work(Path(folder))
         yield from link(Path(folder))
-    yield from cpu_reference()
+    yield from cpu_reference(inputs)

@@ -66,6 +66,16 @@ def cases(inputs):
     yield saving("Gemma 3 1B (2 GB) from Flax to bfloat16 .sbs", flax, flax)
     yield saving("Gemma 3 1B (2 GB) from Flax to SFP .sbs", flax, flax, "sfp")
 
+    small = whole.replace(num_layers=6, vocab_size=2048, model_dim=128, ff_hidden_dim=512, qkv_dim=32)
+    tiny = inputs.made("gemma3-tiny", lambda path: write_folder(small, path))
+    yield Case(
+        "A tiny Gemma (4 MB) to bfloat16 .sbs",
+        lambda: wb.gemma.plan(tiny).save(out, None, False),
+        lambda: torch_conversion(tiny, small, out),
+        "torch, tensors only",
+        before=inputs.scratch,
+    )
+
     sfp = inputs.made("gemma3-1b.sbs", lambda path: wb.gemma.plan(folder).save(path, "sfp", False, overwrite=True))
     yield Case("Plan and display Gemma 3 1B", lambda: wb.gemma.plan(folder)._repr_html_(), limit_ms=200)
     yield Case("Statistics, 1.3 GB of SFP .sbs", lambda: wb.open(sfp).stats(), reads=[sfp])
