@@ -4,6 +4,7 @@ import re
 
 from workbench.convert import packed
 from workbench.core.checkpoint import Checkpoint
+from workbench.core.config import stated_tie, text_part
 from workbench.core.errors import ArgumentError, UnknownNameError
 from workbench.core.text import plural, shape_text, some
 
@@ -21,6 +22,7 @@ _HEAD = re.compile(
     r"(?:(?:^|[./])(?:lm_head|lm_head\.(?:linear|decoder)|embed_out|output_layer|predictions\.decoder|proj_out"
     rf"|vocab_projector|logits_dense|output_projection|unembed)|^(?:output|head|decoder)){_LEAF}$"
 )
+_HAS_HEAD = re.compile(r"CausalLM|MaskedLM|LMHead|ConditionalGeneration")  # in the name of a transformers class
 _SIDE_MODEL = re.compile(r"vision|visual|audio|image|mtp|draft")
 _TRAINING_STATE = re.compile(r"opt_state|optimizer|(?:^|[._/])ema[._/]")
 
@@ -69,12 +71,11 @@ def find_token_table(checkpoint: Checkpoint) -> str:
     matrices = _matrices(checkpoint)
     if len(matrices) == 1:
         return next(iter(matrices))
-    where = checkpoint.name or "The store"
     if not matrices:
-        raise ArgumentError(f"{where} has no matrix among its {plural(len(checkpoint.listing), 'tensor')}.")
+        raise ArgumentError(f"{checkpoint.title} has no matrix among its {plural(len(checkpoint.listing), 'tensor')}.")
     tallest = sorted(matrices, key=lambda name: -matrices[name][0])[:3]
     raise UnknownNameError(
-        f"No matrix in {where} has the usual name of a token table. Choose one with store.embeddings(name). "
+        f"No matrix in {checkpoint.title} has the usual name of a token table. Choose one with store.embeddings(name). "
         f"Those with the most rows: {some(f'{name} {shape_text(matrices[name])}' for name in tallest)}."
     )
 
@@ -90,3 +91,15 @@ def find_output_head(checkpoint: Checkpoint, table: str) -> str | None:
         if not _TRAINING_STATE.search(name) and (rows in shape or "lm_head" in name.split(".")[-2:])
     ]
     return min(heads, key=lambda name: (rows not in matrices[name], len(name)), default=None)
+
+
+def table_is_head(checkpoint: Checkpoint) -> bool:
+    """For a checkpoint that stores no output head: whether the model is known to use its token table as one."""
+    config = checkpoint.config
+    # Before transformers 5, LLaVA and Qwen-VL were saved as untied, with the tie in their language model's settings.
+    stated = stated_tie(text_part(config)) or stated_tie(config)
+    if stated is False:
+        return False
+    # transformers leaves the setting out of a config where it has its default, which is true.
+    classes = config.get("architectures")
+    return checkpoint.format == "sbs" or bool(_HAS_HEAD.search(str(classes)) if classes else stated)

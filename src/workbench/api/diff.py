@@ -111,11 +111,11 @@ class Diff:
         tokens = pd.Series([texts.token(row) if texts else "" for row in ids.tolist()], dtype=str)
         return TokenFrame({"id": ids, "token": tokens, "distance": distances[ids], "rel_l2": relative})
 
-    def plot(self, what: str = "rel_l2") -> "Figure":
+    def plot(self, kind: str = "rel_l2") -> "Figure":
         """A column of the table by layer and module or, given a tensor's name, the heatmap of its difference."""
-        if what in views.MEASURES:
-            return views.plot_by_layer(self.table, what)
-        return self[what].plot(executor=self._executor)
+        if kind in views.MEASURES:
+            return views.plot_by_layer(self.table, kind)
+        return self[kind].plot(executor=self._executor)
 
     def explore(self) -> "Explorer":
         """The table with a heatmap of each difference. Its `selection` is the chosen rows of `table`."""

@@ -1,26 +1,27 @@
 """A token table in its store: which matrix it is, its tokenizer, its output head, and how well they fit."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.embedding_rows import RESERVED, equal_values
-from workbench.analysis.embedding_table import find_output_head, find_token_table, token_tables
+from workbench.analysis.embedding_rows import RESERVED
+from workbench.analysis.embedding_table import find_output_head, find_token_table, table_is_head, token_tables
 from workbench.convert import loading, packed
+from workbench.core import layout
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding, Severity
+from workbench.core.config import stated_tie
+from workbench.core.equality import same_values
 from workbench.core.errors import ArgumentError, FormatError, UnknownNameError, warn
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
-from workbench.core.text import byte_size, plural, printable, shape_text, short_count, some
+from workbench.core.text import byte_size, plural, shape_text, short_count, some
 from workbench.formats.tokenizer import TEXT_ENCODER, Tokenizer, find_tokenizer, pipeline_tokenizer
 
 _KEPT_BYTES = 160 << 20  # a remote table up to this size is fetched once, and not for each search
 _MOST_PADDING = 1024  # for a matrix of no usual name to count as having a row a token
-_HAS_HEAD = re.compile(r"LM|ConditionalGeneration")  # in the name of a transformers class
 
 
 @dataclass(eq=False)
@@ -102,27 +103,26 @@ class TokenTable:
         return [*self._fit(), *self.tie(executor)[1]]
 
     def tie(self, executor: ExecutorLike = None) -> tuple[bool | None, list[Finding]]:
+        if not self.is_input:
+            return None, []
         if self._tie is None or self.is_live:
-            tied, severity, message = self._compare_head(executor) if self.is_input else (None, "note", "")
-            self._tie = tied, [self._finding(severity, message)] if message else []  # type: ignore[arg-type]
+            tied, severity, message = self._compare_head(executor)
+            self._tie = tied, [self._finding(severity, message)]
         return self._tie
 
     def _compare_head(self, executor: ExecutorLike) -> tuple[bool | None, Severity, str]:
-        checkpoint, config = self.checkpoint, self.checkpoint.config
-        inner = config.get("text_config")
-        key = "tie_word_embeddings"
-        stated = config.get(key, inner.get(key) if isinstance(inner, Mapping) else None)
+        checkpoint, stated = self.checkpoint, stated_tie(self.checkpoint.config)
         name = find_output_head(checkpoint, self.name)
         if name is None:
+            if not checkpoint.absent and table_is_head(checkpoint):
+                return True, "note", "The output head is tied: none is stored, so the model uses this table."
             if stated is False or checkpoint.absent:
                 return None, "note", "No output head is in this store, so it cannot be compared with the table."
-            if stated or checkpoint.format == "sbs" or _HAS_HEAD.search(str(config.get("architectures"))):
-                return True, "note", "The output head is tied: none is stored, so the model uses this table."
             return None, "note", "No output head is stored: the model uses this table for one, or has none."
         head = checkpoint.listing[name]
         if head.why_unreadable:
             return None, "warning", f"The output head {name} cannot be compared: {head.why_unreadable}."
-        if equal_values(self.array, head, executor):
+        if any(same_values(self.array, way, executor) for way in (head, layout.transpose(head))):  # Flax turns it
             return True, "note", f"The output head is tied: {name} holds the same values."
         if stated:
             advice = "A loader that ties them will throw the head away: set tie_word_embeddings to false."
@@ -184,7 +184,7 @@ def _own_tokenizer(checkpoint: Checkpoint, name: str) -> Tokenizer | None:
     try:
         return find_tokenizer(checkpoint)
     except FormatError as error:
-        warn(printable(f"{error} Until then, rows go by id alone."))
+        warn(f"{error} Until then, rows go by id alone.")
         return None
 
 

@@ -38,6 +38,15 @@ class Checkpoint:
     opened: Listing | None = None  # before any selection or edit; no save may replace its files
 
     @property
+    def title(self) -> str:
+        """What to call it at the start of a sentence."""
+        return self.name or "The store"
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
     def damage(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity != "note"]
 
@@ -63,6 +72,10 @@ class Findings(pd.DataFrame):
         return table and f'<div class="wb-findings tex2jax_ignore mathjax_ignore">{style}{body}</div>'
 
 
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: SEVERITIES.index(found.severity))
+
+
 def findings_table(findings: Iterable[Finding]) -> pd.DataFrame:
-    """Findings as users see them, the worst first."""
-    return Findings(sorted(findings, key=lambda found: SEVERITIES.index(found.severity)), columns=Finding._fields)
+    """Findings as users see them."""
+    return Findings(worst_first(findings), columns=Finding._fields)

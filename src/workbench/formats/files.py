@@ -100,10 +100,17 @@ def with_config(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, config=config)
 
 
+def _as_text(file: File) -> bytes:
+    return file.head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # as any Unicode encoding has it
+
+
+def is_json(file: File) -> bool:
+    """Whether it starts as a JSON object does. So does a safetensors file whose header has the right length."""
+    return _as_text(file).startswith(b"{") and not registry.format_of(file, ("safetensors",))
+
+
 def _is_index(file: File) -> bool:
-    text = file.head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # as any Unicode encoding has it
-    looks_right = b'"weight_map"' in text or ".index." in file.name
-    return text.startswith(b"{") and looks_right and not registry.format_of(file, ("safetensors",))
+    return (b'"weight_map"' in _as_text(file) or ".index." in file.name) and is_json(file)
 
 
 def read_index(file: File) -> tuple[dict[str, str], dict[str, Any]]:

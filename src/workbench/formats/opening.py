@@ -10,18 +10,19 @@ from typing import Any
 
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, NotFoundError
-from workbench.core.folders import Folder, LocalFolder
+from workbench.core.folders import Folder, LocalFolder, read_json
 from workbench.core.names import close_matches, natural_sorted
 from workbench.core.text import public_url, some
 from workbench.formats import headerless, memory
 from workbench.formats.base import File
-from workbench.formats.files import open_file, open_files
+from workbench.formats.files import is_json, open_file, open_files
 from workbench.formats.model_folder import open_folder
 
 Options = Mapping[str, Any]
 NO_OPTIONS: Options = {}
 # Files that mean nothing alone, and stand for their folder.
 _PART_OF_FOLDER = re.compile(r".*\.distcp|(__\d+)?\.metadata|(_CHECKPOINT)?_METADATA|manifest\.ocdbt|model_index\.json")
+_CONFIG_KEYS = ("model_type", "peft_type", "num_attention_heads")  # one tells a config from a mapping of tensors
 
 
 def open_checkpoint(
@@ -29,17 +30,13 @@ def open_checkpoint(
 ) -> Checkpoint:
     if isinstance(source, Iterator | Set):
         source = _collected(list(source))
-    is_path = isinstance(source, str | os.PathLike)
     if dtype is not None or shape is not None:
-        found = locate(source, options) if is_path else []
-        if len(found) != 1 or not isinstance(found[0], File):
+        if not isinstance(file := one_place(source, options), File):
             raise ArgumentError("dtype= and shape= describe one headerless file. To change dtypes, use store.cast().")
-        return replace(
-            headerless.read(found[0], dtype, shape), name=public_url(os.fspath(source)), folder=found[0].folder
-        )
+        return replace(headerless.read(file, dtype, shape), name=public_url(os.fspath(source)), folder=file.folder)
     if isinstance(source, File | Folder):
         return replace(open_located([source]), name=source.source.name if isinstance(source, File) else source.name)
-    if is_path:
+    if isinstance(source, str | os.PathLike):
         return replace(open_located(locate(source, options)), name=public_url(os.fspath(source)))
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
         found = [place for item in source for place in locate(item, options)]
@@ -89,6 +86,34 @@ def locate(source: str | os.PathLike[str], options: Options = NO_OPTIONS) -> lis
     if not paths:
         raise NotFoundError(_why_absent(text))
     return [LocalFolder(path) if os.path.isdir(path) else _local_file(path) for path in paths]
+
+
+def one_place(source: Any, options: Options = NO_OPTIONS) -> File | Folder | None:
+    """The one file or folder at a path or URL. None where a glob matches several, and for anything but a path."""
+    found = locate(source, options) if isinstance(source, str | os.PathLike) else []
+    return found[0] if len(found) == 1 else None
+
+
+def config_of(source: Any) -> dict[str, Any] | None:
+    """A transformers config, a mapping or a JSON file as a dict, or a folder's `config.json`.
+
+    None for anything else, such as weights or a shard index.
+
+    >>> config_of({"model_type": "llama"}), config_of({"w": np.ones(2)})
+    ({'model_type': 'llama'}, None)
+    """
+    source = one_place(source) or source
+    if isinstance(source, Folder):
+        return source.read_json("config.json")
+    if isinstance(source, File):
+        if _PART_OF_FOLDER.fullmatch(source.name) or not (source.name.lower().endswith(".json") or is_json(source)):
+            return None
+        config = read_json(source.source)
+        return None if "weight_map" in config else config
+    if hasattr(source, "model_type") and hasattr(source, "to_dict"):
+        return dict(source.to_dict())
+    is_config = isinstance(source, Mapping) and any(isinstance(source.get(key), str | int) for key in _CONFIG_KEYS)
+    return dict(source) if is_config else None
 
 
 def _as_pattern(text: str) -> str:
