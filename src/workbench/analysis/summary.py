@@ -15,6 +15,8 @@ from workbench.core.listing import Listing
 from workbench.core.names import FOLDED
 from workbench.core.text import shape_text
 
+_COLUMNS = ("depth", "repeats", "shape", "dtype", "tensors", "params", "bytes", "share", "tied_to")
+_NUMBERS = {"depth", "repeats", "tensors", "params", "bytes", "share"}  # pandas is slow to infer their types
 _SEGMENT = re.compile(r"[^./]*[./]?")
 
 
@@ -71,64 +73,69 @@ class Summary:
 
     def __init__(self, listing: Listing) -> None:
         self._listing, order = listing, listing.order
-        self.tree = ModuleTree(listing.modules[order])
-        self.tensors = self.tree.totals()
-        self.params = self.tree.totals((listing.params * listing.counted)[order])
-        self.bytes = self.tree.totals((listing.nbytes * listing.counted)[order])
-        self._total = max(int(self.params.sum()), 1)
-        self._rows = order[np.argsort(self.tree.codes, kind="stable")]
-        self._starts = np.cumsum(self.tensors) - self.tensors
+        self._tree = ModuleTree(listing.modules[order])
+        sizes = (listing.params * listing.counted)[order], (listing.nbytes * listing.counted)[order]
+        self._totals = np.array([self._tree.totals(column) for column in (None, *sizes)])
+        self._tensors, self._params, _ = self._totals
+        self._all_params = max(int(self._params.sum()), 1)
+        self._rows = order[np.argsort(self._tree.codes, kind="stable")]
+        self._starts = np.cumsum(self._tensors) - self._tensors
+
+    def table(self, depth: int | None = None) -> pd.DataFrame:
+        """Every node down to `depth` levels, each before its children."""
+        nodes = self._walk(lambda node, level: self._tree.children(node) if depth is None or level < depth else ())
+        rows = [self._row(node, level) for node, level in nodes]
+        columns = {
+            name: np.array([row[name] for row in rows]) if name in _NUMBERS else [row[name] for row in rows]
+            for name in _COLUMNS
+        }
+        return pd.DataFrame(columns, pd.Index([row["module"] for row in rows], name="module"), copy=False)
+
+    def outline(self, most: int) -> list[dict[str, Any]]:
+        """At most `most` rows, the branches with the most parameters opened first, and each node's `label`."""
+        opened = {"": list(islice(self._tree.children(self._tree.root), most))}
+        room, closed = most - len(opened[""]), list(opened[""])
+        while closed := [node for node in closed if len(node.members) > 1]:
+            node = max(closed, key=lambda node: self._params[node.members].sum())
+            closed.remove(node)
+            if len(children := list(islice(self._tree.children(node), room + 1))) <= room:
+                opened[node.path], room, closed = children, room - len(children), closed + children
+        rows = []
+        for node, level in self._walk(lambda node, _: opened.get(node.path, ())):
+            rows.append(self._row(node, level))
+            ends = {self._tree.modules[member].removeprefix(node.path): member for member in node.members[:3]}
+            if node.path not in opened and ends.keys() == {"weight", "bias"}:  # not worth three rows
+                shape = self._leaf(ends["weight"])["shape"]
+                rows[-1]["shape"] = f"{shape if isinstance(shape, str) else shape_text(shape)} + bias"
+        return rows
+
+    def _walk(self, children: Callable[[Node, int], Iterable[Node]]) -> Iterator[tuple[Node, int]]:
+        waiting = [iter(children(self._tree.root, 0))]
+        while waiting:  # not recursive, since a name may have any number of segments
+            if (node := next(waiting[-1], None)) is None:
+                waiting.pop()
+                continue
+            yield node, len(waiting) - 1
+            if len(node.members) > 1:
+                waiting.append(iter(children(node, len(waiting))))
 
     def _row(self, node: Node, depth: int) -> dict[str, Any]:
-        params = int(self.params[node.members].sum())
+        tensors, params, nbytes = self._totals[:, node.members].sum(axis=1).tolist()
         leaf = self._leaf(node.members[0]) if len(node.members) == 1 else {"shape": "", "dtype": "", "tied_to": ""}
         return {
             "module": node.path.rstrip("./"),
             "label": node.label,
             "depth": depth,
             "repeats": self._repeats(node),
-            "tensors": int(self.tensors[node.members].sum()),
+            "tensors": tensors,
             "params": params,
-            "bytes": int(self.bytes[node.members].sum()),
-            "share": params / self._total,
+            "bytes": nbytes,
+            "share": params / self._all_params,
             **leaf,
         }
 
-    def table(self, depth: int | None = None) -> pd.DataFrame:
-        """Every node down to `depth` levels, each before its children."""
-        return self._walk(lambda node, level: self.tree.children(node) if depth is None or level < depth else ())
-
-    def outline(self, most: int) -> pd.DataFrame:
-        """At most `most` rows, the branches with the most parameters opened first, and each node's `label`."""
-        opened = {"": list(islice(self.tree.children(self.tree.root), most))}
-        room, closed = most - len(opened[""]), list(opened[""])
-        while closed := [node for node in closed if len(node.members) > 1]:
-            node = closed.pop(int(np.argmax([self.params[node.members].sum() for node in closed])))
-            if len(children := list(islice(self.tree.children(node), room + 1))) <= room:
-                opened[node.path], room, closed = children, room - len(children), closed + children
-        outline = self._walk(lambda node, _: opened.get(node.path, ()), "label")
-        for node in (node for nodes in opened.values() for node in nodes if node.path not in opened):
-            ends = {self.tree.modules[member].removeprefix(node.path): member for member in node.members[:3]}
-            if ends.keys() == {"weight", "bias"}:  # such a pair is not worth three rows, but its shape is wanted
-                leaf, here = self._leaf(ends["weight"]), outline.index == node.path.rstrip("./")
-                shape = leaf["shape"] if isinstance(leaf["shape"], str) else shape_text(leaf["shape"])
-                outline.loc[here & (outline["dtype"] == ""), "shape"] = f"{shape} + bias"
-        return outline
-
-    def _walk(self, children: Callable[[Node, int], Iterable[Node]], *more: str) -> pd.DataFrame:
-        rows, waiting = [], [iter(children(self.tree.root, 0))]
-        while waiting:  # not recursive, since a name may have any number of segments
-            if (node := next(waiting[-1], None)) is None:
-                waiting.pop()
-                continue
-            rows.append(self._row(node, len(waiting) - 1))
-            if len(node.members) > 1:
-                waiting.append(iter(children(node, len(waiting))))
-        columns = ["module", "depth", "repeats", "shape", "dtype", "tensors", "params", "bytes", "share", "tied_to"]
-        return pd.DataFrame(rows, columns=[*columns, *more]).set_index("module")
-
     def _rows_of(self, member: int) -> Array:
-        return self._rows[self._starts[member] : self._starts[member] + self.tensors[member]]
+        return self._rows[self._starts[member] : self._starts[member] + self._tensors[member]]
 
     def _leaf(self, member: int) -> dict[str, Any]:
         listing, rows = self._listing, self._rows_of(member)
@@ -149,16 +156,16 @@ class Summary:
         if FOLDED not in node.label:
             return 1
         if len(node.members) == 1 and node.path.count(FOLDED) == node.label.count(FOLDED):
-            return int(self.tensors[node.members[0]])
+            return int(self._tensors[node.members[0]])
         start = node.path.rindex(node.label)
         above, own = (re.escape(part).replace(r"\*", r"(?:\d+|\*)") for part in (node.path[:start], node.label))
         names = "\0".join(self._listing.names[np.concatenate([self._rows_of(m) for m in node.members])].tolist())
         return len(set(re.findall(f"\0{above}({own})", "\0" + names)))
 
 
-def dtype_totals(listing: Listing) -> pd.DataFrame:
-    """`tensors`, `params` and `bytes` for each dtype, the largest first. Tied tensors count once."""
-    sizes = {"tensors": 1, "params": listing.params * listing.counted, "bytes": listing.nbytes * listing.counted}
+def bytes_by_dtype(listing: Listing) -> list[tuple[str, int]]:
+    """The largest first. Tied tensors count once."""
     codes, kinds = pd.factorize(listing.dtypes)
-    totals = pd.DataFrame(sizes).groupby(codes).sum().set_axis(pd.Index([kind.name for kind in kinds], name="dtype"))
-    return totals.sort_values("bytes", ascending=False, kind="stable")
+    sizes = listing.nbytes * listing.counted
+    totals = [(kind.name, int(sizes[codes == code].sum())) for code, kind in enumerate(kinds)]
+    return sorted(totals, key=lambda total: -total[1])

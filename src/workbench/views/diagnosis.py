@@ -1,7 +1,9 @@
 """A diagnosis as static HTML and as text."""
 
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 import pandas as pd
 
@@ -21,8 +23,7 @@ _VERDICTS = {
     "harmless": ("ok", "harmless"),
 }
 _SHAPES = ("found", "expected")
-_TONE = "var(--wb-tone, var(--wb-accent))"
-_MARK = "font-weight:700;border-radius:3px;padding:0 2px;background:rgba(217,145,20,.28)"
+_SEGMENT_END = re.compile(r"(?<=[./])")
 
 
 def headline(case: Case, causes: Sequence[Cause]) -> str:
@@ -77,28 +78,30 @@ def marked_shape(shape: Shape | None, other: Shape | None) -> Html:
             return False
         return shape[axis] != other[axis] if len(shape) == len(other) else shape[axis] not in other
 
-    sizes = [tag("span", size, style=_MARK) if differs(axis) else str(size) for axis, size in enumerate(shape)]
-    return tag(
-        "span", Html(f"({', '.join(sizes)}{',' * (len(shape) == 1)})"), cls="wb-mono", style="white-space:nowrap"
-    )
+    sizes = [tag("span", size, cls="wb-mark") if differs(axis) else str(size) for axis, size in enumerate(shape)]
+    return tag("span", Html(f"({', '.join(sizes)}{',' * (len(shape) == 1)})"), cls="wb-mono wb-name")
+
+
+def _name(text: str) -> Html:
+    """In a narrow window it breaks between segments, which keeps both shapes in sight."""
+    if text == "the same":
+        return tag("span", text, cls="wb-quiet wb-name")
+    segments = _SEGMENT_END.split(printable(text, _LONGEST_NAME))
+    return tag("span", Html("<wbr>".join(map(html.safe, segments))), cls="wb-mono wb-name wb-segments")
 
 
 def _shape_table(case: Case, cause: Cause) -> Html:
     frame = _kinds(case, cause)
-    found, wanted = (list(frame.get(column, [None] * len(frame))) for column in _SHAPES)
-    rows = {column: pd.Series(range(len(frame)), dtype=object) for column in _SHAPES if column in frame}
-    shown = frame.assign(**rows)  # each cell needs the other side's shape too, so it is given its row
-
-    def name(text: str) -> Html:
-        style = "wb-quiet" if text == "the same" else "wb-mono wb-name"
-        return tag("span", html.safe(text, _LONGEST_NAME), cls=style)
-
-    formats = dict.fromkeys(("name", "in the checkpoint", "in the model"), name)
-    shapes = {
-        "found": lambda at: marked_shape(found[at], wanted[at]),
-        "expected": lambda at: marked_shape(wanted[at], found[at]),
+    shown = {name: values.tolist() for name, values in frame.head(_MOST_KINDS).items()}
+    found, wanted = (shown.get(column, repeat(None)) for column in _SHAPES)
+    cells: dict[object, Iterable[object]] = {
+        "found": map(marked_shape, found, wanted),
+        "expected": map(marked_shape, wanted, found),
+        "tensors": (f"{count:,}" for count in shown["tensors"]),
     }
-    return html.table(shown, _MOST_KINDS, {**formats, **shapes})
+    columns = [(name, name == "tensors", cells.get(name) or map(_name, values)) for name, values in shown.items()]
+    rest = len(frame) - _MOST_KINDS
+    return html.grid(columns, html.quiet(f"… and {plural(rest, 'more row')}") if rest > 0 else None)
 
 
 def _title(cause: Cause) -> str:
@@ -107,15 +110,15 @@ def _title(cause: Cause) -> str:
 
 def card(cause: Cause, *more: Html) -> Html:
     tone, verdict = _VERDICTS[cause.verdict]
-    badge = tag("span", verdict, style=f"border:1px solid {_TONE};border-radius:9px;padding:0 8px;margin:0 8px")
+    badge = tag("span", verdict, cls="wb-badge")
     count = tag("span", plural(len(cause.rows), "tensor"), cls="wb-quiet")
     lines = [
-        tag("div", tag("b", _title(cause), style="font-size:14px"), badge, count, style="margin:3px 0 5px"),
+        tag("div", tag("b", _title(cause)), badge, count, cls="wb-cause"),
         tag("div", cause.evidence),
         tag("div", tag("b", "Or: "), cause.also) if cause.also else None,
         tag("div", tag("b", "What to do: "), cause.advice),
     ]
-    return tag("div", *lines, *more, cls=f"wb-banner wb-{tone}", style=f"border-left-color:{_TONE};margin:8px 0")
+    return tag("div", *lines, *more, cls=f"wb-banner wb-card wb-{tone}")
 
 
 def _code(plan: Plan) -> str:
@@ -133,14 +136,14 @@ def page(case: Case, causes: Sequence[Cause], plan: Plan | None) -> Html:
     body: list[Html | None] = [tag("div", headline(case, causes))]
     body += [card(cause, _shape_table(case, cause)) for cause in causes[:_MOST_CAUSES]]
     if len(causes) > _MOST_CAUSES:
-        body.append(tag("div", f"… and {len(causes) - _MOST_CAUSES:,} more in .causes", cls="wb-quiet"))
+        body.append(html.quiet(f"… and {len(causes) - _MOST_CAUSES:,} more in .causes"))
     if plan and plan.calls:
-        left = tag("div", _left(plan), cls="wb-quiet") if plan.left else None
+        left = html.quiet(_left(plan)) if plan.left else None
         is_needed = any(cause.verdict != "harmless" for cause in causes)
         body.append(html.section("What .repair() does", html.code(_code(plan)), left, is_open=is_needed))
     if case.partial:
         note = "An error lists only what does not fit. wb.diagnose(checkpoint, model) sees more, and can repair."
-        body.append(tag("div", note, cls="wb-quiet"))
+        body.append(html.quiet(note))
     return html.page("Diagnosis", subject(case), *body)
 
 

@@ -37,11 +37,7 @@ def _cosine(value: float) -> str:
     return "" if value != value else f"{value:.7f}"
 
 
-def _blank_if_nan(value: float) -> str:
-    return "" if value != value else html.cell_text("", value)
-
-
-_FORMATS = {"rel_l2": _blank_if_nan, "max_abs": _blank_if_nan, "cosine": _cosine}
+_FORMATS = {"rel_l2": html.number_or_blank, "max_abs": html.number_or_blank, "cosine": _cosine}
 
 
 def _compact(table: pd.DataFrame) -> pd.DataFrame:
@@ -74,10 +70,6 @@ def _subtitle(names: Sequence[str]) -> str:
     return f"from {printable(names[0], 80)} to {printable(names[1], 80)}"
 
 
-def _unbroken(text: str) -> html.Html:
-    return html.tag("span", text, cls="wb-name")
-
-
 def page(table: pd.DataFrame, names: Sequence[str], notes: Sequence[str]) -> html.Html:
     shown, rest = _differences(table, _MOST_SHOWN)
     counts = html.facts({status: f"{count:,}" for status, count in _counts(table).items()})
@@ -86,8 +78,8 @@ def page(table: pd.DataFrame, names: Sequence[str], notes: Sequence[str]) -> htm
         _subtitle(names),
         counts if len(shown) else html.banner("ok", _verdict(table)),
         *(html.banner("note", note) for note in notes[:8]),
-        html.table(shown, formats={**_FORMATS, "shape": _unbroken}) if len(shown) else None,
-        html.tag("div", rest, " .table has them all.", cls="wb-quiet") if rest else None,
+        html.table(shown, formats={**_FORMATS, "shape": html.unbroken}) if len(shown) else None,
+        html.quiet(rest, " .table has them all.") if rest else None,
     )
 
 
@@ -117,7 +109,7 @@ def explorer(
             )
         figures = {"status": row["status"], "differing": f"{row['differing']:,}"}
         figures |= {measure: write(row[measure]) for measure, write in _FORMATS.items()}
-        side = html.tag("div", html.facts(figures), html.tag("div", "The heatmap shows b − a.", cls="wb-quiet"))
+        side = html.tag("div", html.facts(figures), html.quiet("The heatmap shows b − a."))
         return Detail(head, side, array=difference(name))
 
     grid = Table(table, ["status", *MEASURES], tree="module", formats=_FORMATS, noun="tensor")

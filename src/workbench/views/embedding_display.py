@@ -87,5 +87,5 @@ def embeddings_html(
 ) -> Html:
     """The overview of an `Embeddings`, which reads only the rows `ids`."""
     banners = (html.banner(finding.severity, finding.message) for finding in findings)
-    hint = tag("div", "Next: .neighbors(token), .search(text), .table, .project(tokens), .explore()", cls="wb-quiet")
+    hint = html.quiet("Next: .neighbors(token), .search(text), .table, .project(tokens), .explore()")
     return html.page(name, store, html.facts(facts), _preview(embeddings, ids), *banners, hint)

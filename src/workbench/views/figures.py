@@ -47,10 +47,14 @@ class NotebookFigure(Figure):
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         image, canvas = io.BytesIO(), self.canvas
-        self.set_canvas(_NotebookCanvas(self))
+        grounds = [part.patch for part in (self, *self.axes) if part.patch.get_visible()]
         try:
-            self.savefig(image, format="png", dpi=144, transparent=True, metadata={"Software": None})
+            for ground in grounds:
+                ground.set_visible(False)
+            _NotebookCanvas(self).print_png(image, metadata={"Software": None})  # savefig would draw it twice
         finally:
+            for ground in grounds:
+                ground.set_visible(True)
             self.set_canvas(canvas)
         return image.getvalue(), {"width": round(self.get_figwidth() * 96)}
 
@@ -64,7 +68,7 @@ class NotebookFigure(Figure):
 
 def new_figure(width: float = 8, height: float = 4, **grid: Any) -> tuple[Figure, Any]:
     """A figure in inches and its axes."""
-    figure = NotebookFigure(figsize=(width, height), layout="constrained")
+    figure = NotebookFigure(figsize=(width, height), dpi=144, layout="constrained")
     axes = figure.subplots(**grid)
     for each in figure.axes:
         each.spines[["top", "right"]].set_visible(False)
@@ -80,7 +84,7 @@ def _size_text(axes: Axes, tick_points: float) -> None:
 
 
 def set_title(axes: Axes, text: str) -> None:
-    axes.set_title(label(text, 80), loc="left", fontsize=TITLE_POINTS)
+    axes.set_title(label(text, 80), loc="left", y=1, fontsize=TITLE_POINTS)  # finding y is slow
 
 
 def colour_bar(shades: Any, axes: Any, **options: Any) -> Colorbar:

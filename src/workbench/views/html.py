@@ -3,7 +3,7 @@
 Plain strings are always escaped. Only `Html` passes through as it is.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from html import escape
 from importlib.resources import files
@@ -18,6 +18,8 @@ MOST_ROWS = 40
 _LONGEST_TEXT = 160
 _LONGEST_SENTENCE = 1200
 
+Format = Callable[[Any], object]  # how to write a column's cells, as text or as `Html`
+
 
 class Html(str):
     """Markup that is already safe."""
@@ -29,9 +31,11 @@ def safe(content: object, width: int = _LONGEST_SENTENCE) -> Html:
 
 def tag(name: str, *children: object, cls: str = "", **attributes: object) -> Html:
     """An element. Children that are None or "" are left out."""
-    pairs = {"class": cls, **{key.replace("_", "-"): value for key, value in attributes.items()}}
-    written = "".join(f' {key}="{escape(str(value))}"' for key, value in pairs.items() if value != "")
-    return Html(f"<{name}{written}>{''.join(safe(child) for child in children if child is not None)}</{name}>")
+    written = f' class="{escape(cls)}"' if cls else ""
+    for key, value in attributes.items():
+        if value != "":
+            written += f' {key.replace("_", "-")}="{escape(str(value))}"'
+    return Html(f"<{name}{written}>{''.join([safe(child) for child in children if child is not None])}</{name}>")
 
 
 @cache
@@ -69,6 +73,16 @@ def code(text: str) -> Html:
     return tag("pre", Html("\n".join(safe(line) for line in text.split("\n"))), cls="wb-code")
 
 
+def quiet(*content: object) -> Html:
+    """A line of secondary text."""
+    return tag("div", *content, cls="wb-quiet")
+
+
+def unbroken(value: object) -> Html:
+    """A table's value, kept on one line."""
+    return tag("span", cell_text("", value), cls="wb-name")
+
+
 def cell_text(column: object, value: Any) -> str:
     """A table's value, written the same way in HTML and in terminals."""
     if isinstance(value, str):
@@ -84,58 +98,76 @@ def cell_text(column: object, value: Any) -> str:
     return number(float(value)) if isinstance(value, float | np.floating) else str(value)
 
 
+def number_or_blank(value: Any) -> str:
+    """For a column in which NaN means that there is nothing to say."""
+    return "" if pd.isna(value) else number(value)
+
+
 def holds_numbers(column: Any) -> bool:
     """Whether a column is aligned to the right. One of objects may be, since exact extremes mix ints with floats."""
     return pd.api.types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float", "complex")
 
 
-def _shown(frame: pd.DataFrame, most: int | None) -> tuple[pd.DataFrame, list[bool]]:
-    """The first rows with a named index as columns, and which columns hold numbers."""
-    head = frame if most is None else frame.head(most)
-    head = head.reset_index() if any(head.index.names) else head
-    return head, [holds_numbers(column) for _, column in head.items()]
+def _shown(frame: pd.DataFrame, most: int | None) -> list[tuple[Any, Any]]:
+    """The first rows, as a name and values for each column. A named index counts as columns."""
+    head = frame if most is None or len(frame) <= most else frame.head(most)
+    levels = head.index.names if any(head.index.names) else []
+    return [*((name, head.index.get_level_values(at)) for at, name in enumerate(levels)), *head.items()]
 
 
-def _more(frame: pd.DataFrame, shown: pd.DataFrame) -> str:
-    return f"… and {plural(len(frame) - len(shown), 'more row')}" if len(frame) > len(shown) else ""
+def _more(frame: pd.DataFrame, most: int | None) -> str:
+    return f"… and {plural(len(frame) - most, 'more row')}" if most is not None and len(frame) > most else ""
 
 
-def table(
-    frame: pd.DataFrame, most: int = MOST_ROWS, formats: Mapping[str, Callable[[Any], object]] | None = None
-) -> Html:
-    """The first rows of a DataFrame. `formats` gives a column's cells as text or as `Html`."""
-    shown, numeric = _shown(frame, most)
+def grid(columns: Sequence[tuple[object, bool, Iterable[object]]], *below: Html | None, cls: str = "") -> Html:
+    """A table from each column's heading, whether it is aligned to the right, and its cells."""
+    headings, written = [], []
+    for name, is_right, cells in columns:
+        headings.append(tag("th", name, cls="wb-num" * is_right))
+        start = '<td class="wb-num">' if is_right else "<td>"
+        written.append([f"{start}{safe(cell)}</td>" for cell in cells])
+    body = Html("".join([f"<tr>{''.join(row)}</tr>" for row in zip(*written, strict=True)]))
+    whole = tag("table", tag("thead", tag("tr", *headings)), tag("tbody", body), cls=cls)
+    return tag("div", whole, *below, cls="wb-table")
 
-    def row(name: str, cells: Iterable[object]) -> Html:
-        pairs = zip(cells, numeric, strict=True)
-        return tag("tr", *(tag(name, cell, cls="wb-num" * right) for cell, right in pairs))
+
+def table(frame: pd.DataFrame, most: int = MOST_ROWS, formats: Mapping[str, Format] = {}) -> Html:
+    """The first rows of a DataFrame."""
 
     def cell(column: str, value: Any) -> Html:
-        if formats and column in formats:
-            return safe(formats[column](value))
         text = cell_text(column, value)
-        return safe(text, _LONGEST_SENTENCE // 2 if " " in text else _LONGEST_TEXT)
+        written = safe(text, _LONGEST_SENTENCE // 2 if " " in text else _LONGEST_TEXT)
+        return unbroken(written) if isinstance(value, tuple) else written
 
-    body = (row("td", map(cell, shown.columns, values)) for values in shown.itertuples(index=False, name=None))
-    grid = tag("table", tag("thead", row("th", shown.columns)), tag("tbody", *body))
-    more = _more(frame, shown)
-    return tag("div", grid, tag("div", more, cls="wb-quiet") if more else None, cls="wb-table")
+    columns = [
+        (name, holds_numbers(values), map(formats.get(name, partial(cell, name)), values.tolist()))
+        for name, values in _shown(frame, most)
+    ]
+    more = _more(frame, most)
+    return grid(columns, quiet(more) if more else None)
 
 
-def text_table(
-    frame: pd.DataFrame, most: int | None = MOST_ROWS, formats: Mapping[str, Callable[[Any], object]] | None = None
-) -> str:
+def text_table(frame: pd.DataFrame, most: int | None = MOST_ROWS, formats: Mapping[str, Format] = {}) -> str:
     """The same rows as aligned plain text, for terminals and `repr`."""
-    shown, numeric = _shown(frame, most)
     columns = []
-    for name, right in zip(shown.columns, numeric, strict=True):
-        write, values = (formats or {}).get(name, partial(cell_text, name)), shown[name].tolist()
-        # Most columns repeat a few values, and each of those is written once.
-        codes = pd.factorize(shown[name], use_na_sentinel=False)[0]
-        firsts = np.unique(codes, return_index=True)[1].tolist()
-        cells = [str(name), *(printable(str(write(values[first])), _LONGEST_SENTENCE) for first in firsts)]
-        width = min(max(map(len, cells)), _LONGEST_TEXT)
-        padded = np.array([cell.rjust(width) if right else cell.ljust(width) for cell in cells], object)
-        columns.append(padded[np.append(0, codes + 1)].tolist())
-    lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-    return "\n".join(filter(None, [*lines, _more(frame, shown)]))
+    for name, column in _shown(frame, most):
+        if name not in formats and (names := _plain_texts(column)):
+            cells, codes = [str(name), *names], None
+        else:  # most columns repeat a few values, and each of those is written once
+            write, codes = formats.get(name, partial(cell_text, name)), pd.factorize(column, use_na_sentinel=False)[0]
+            values = column.take(np.flatnonzero(~pd.Index(codes).duplicated())).tolist()
+            cells = [str(name), *(printable(str(write(value)), _LONGEST_SENTENCE) for value in values)]
+        width, pad = min(max(map(len, cells)), _LONGEST_TEXT), str.rjust if holds_numbers(column) else str.ljust
+        padded = [pad(cell, width) for cell in cells]
+        columns.append(padded if codes is None else np.array(padded, object)[np.append(0, codes + 1)].tolist())
+    lines = map(str.rstrip, map("  ".join, zip(*columns, strict=True)))
+    return "\n".join(filter(None, [*lines, _more(frame, most)]))
+
+
+def _plain_texts(column: Any) -> list[str] | None:
+    """A column's values, if they are all text that needs no escape and no cut, as names nearly always are."""
+    values = np.asarray(column)
+    if pd.api.types.infer_dtype(values, skipna=False) != "string":
+        return None
+    texts: list[str] = values.tolist()
+    return texts if "".join(texts).isprintable() and max(map(len, texts), default=0) <= _LONGEST_SENTENCE else None

@@ -100,16 +100,16 @@ class NumberFormats:
         """The table of bits and errors, with its key."""
         rows = self._stored
         columns = {
-            "format": [row.format for row in rows],
-            "bits": list(map(_bits, rows)),
-            "stored as": list(map(_meaning, rows)),
-            "error": list(map(self._error, rows)),
-            "its values nearby": list(map(self._line, rows)),
+            "format": (row.format for row in rows),
+            "bits": map(_bits, rows),
+            "stored as": map(_meaning, rows),
+            "error": map(self._error, rows),
+            "its values nearby": map(self._line, rows),
         }
         fields = dict.fromkeys(name for row in rows for name in row.fields)
         key = (tag("span", name, style=f"{_tint(name)};padding:1px 6px;margin-right:4px") for name in fields)
         note = tag("span", " The red line is the number; the dot is where it lands.", cls="wb-quiet")
-        table = html.table(pd.DataFrame(columns, dtype=object), formats=dict.fromkeys(columns, html.safe))
+        table = html.grid([(name, False, cells) for name, cells in columns.items()])
         return tag("div", table, tag("div", *key, note, style="font-size:12px"))
 
     def __repr__(self) -> str:

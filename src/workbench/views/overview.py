@@ -1,15 +1,16 @@
 """The static display of a store. It reads no values, and its size does not depend on the store's."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.summary import Summary, dtype_totals
+from workbench.analysis.summary import Summary, bytes_by_dtype
 from workbench.convert.packed import detect
 from workbench.core.checkpoint import Checkpoint
+from workbench.core.listing import Listing
 from workbench.core.text import byte_size, plural, printable, short_count
 from workbench.formats.gguf_metadata import peek
 from workbench.views import html
@@ -28,7 +29,7 @@ def overview(checkpoint: Checkpoint) -> Html:
         kind_text(checkpoint),
         *findings(checkpoint, "error", "warning"),
         html.facts(totals(checkpoint)),
-        *([_dtype_bar(dtype_totals(listing)), _module_tree(Summary(listing))] if len(listing) else []),
+        *([_dtype_bar(bytes_by_dtype(listing)), _module_tree(listing)] if len(listing) else []),
         *findings(checkpoint, "note"),
         _settings("Config", checkpoint.config),
         _settings("Metadata", checkpoint.metadata),
@@ -85,8 +86,8 @@ def _brief(text: str, width: int) -> str:
     return printable(printable(text, width), width)
 
 
-def _dtype_bar(dtypes: pd.DataFrame) -> Html:
-    shown = list(zip(dtypes.index, dtypes["bytes"].tolist(), PALETTE, strict=False))
+def _dtype_bar(dtypes: list[tuple[str, int]]) -> Html:
+    shown = [(name, size, colour) for (name, size), colour in zip(dtypes, PALETTE, strict=False)]
     parts = (tag("i", style=f"flex:{size};background:{colour}") for _, size, colour in shown)
     keys = (
         tag(
@@ -104,41 +105,41 @@ def _dtype_bar(dtypes: pd.DataFrame) -> Html:
     return tag("div", tag("div", *parts, cls="wb-stack"), tag("div", *keys, more, cls="wb-key"))
 
 
-def _module_tree(summary: Summary) -> Html:
-    outline = summary.outline(_MOST_MODULES)
-    rows = []
-    for row in outline.to_dict("records"):
-        name = tag("span" if row["dtype"] else "b", _brief(row["label"], 56))
-        repeats = tag("span", f" ×{row['repeats']:,}", cls="wb-repeats") if row["repeats"] > 1 else None
-        tied = row["tied_to"] and tag("span", "tied to ", _brief(row["tied_to"], 40), cls="wb-quiet")
-        rows.append(
-            {
-                "module": tag("span", Html("&emsp;" * row["depth"]), name, repeats, cls="wb-name"),
-                "shape": tag("span", _brief(html.cell_text("shape", row["shape"]), 60), cls="wb-name"),
-                "dtype": _brief(row["dtype"], 40),
-                **{column: row[column] for column in ("tensors", "params", "bytes")},
-                "share": tied or _share(row["share"], is_leaf=bool(row["dtype"])),
-            }
-        )
-    formats: dict[str, Any] = dict.fromkeys(("module", "shape", "share"), Html) | {"params": short_count}
-    hidden = int(summary.tensors.sum() - outline.loc[outline["dtype"] != "", "tensors"].sum())
-    more = f"{plural(hidden, 'tensor')} not itemised; store.summary() has them all."
-    note = tag("div", more, cls="wb-quiet") if hidden else None
-    return html.section("Modules", html.table(pd.DataFrame(rows), _MOST_MODULES, formats), note)
+def _module_tree(listing: Listing) -> Html:
+    rows = Summary(listing).outline(_MOST_MODULES)
+    columns: list[tuple[str, bool, Iterable[object]]] = [
+        ("module", False, map(_module_name, rows)),
+        ("shape", False, (html.unbroken(_brief(html.cell_text("shape", row["shape"]), 60)) for row in rows)),
+        ("dtype", False, (_brief(row["dtype"], 40) for row in rows)),
+        ("tensors", True, (f"{row['tensors']:,}" for row in rows)),
+        ("params", True, (short_count(row["params"]) for row in rows)),
+        ("bytes", True, (byte_size(row["bytes"]) for row in rows)),
+        ("share", False, map(_share, rows)),
+    ]
+    hidden = len(listing) - sum(row["tensors"] for row in rows if row["dtype"])
+    note = html.quiet(f"{plural(hidden, 'tensor')} not itemised; store.summary() has them all.") if hidden else None
+    return html.section("Modules", html.grid(columns, cls="wb-modules"), note)
 
 
-def _share(share: float, is_leaf: bool) -> Html:
-    bar = tag("i", style=f"width:{share:.1%}" + ("" if is_leaf else ";opacity:.35"))
-    return tag("span", tag("span", bar), share_text(share), cls="wb-share")
+def _module_name(row: Mapping[str, Any]) -> Html:
+    name = tag("span" if row["dtype"] else "b", _brief(row["label"], 56))
+    repeats = tag("span", f" ×{row['repeats']:,}", cls="wb-repeats") if row["repeats"] > 1 else None
+    return tag("span", Html("&emsp;" * row["depth"]), name, repeats, cls="wb-name")
+
+
+def _share(row: Mapping[str, Any]) -> Html:
+    if row["tied_to"]:
+        return tag("span", "tied to ", _brief(row["tied_to"], 40), cls="wb-quiet")
+    bar = tag("i", style=f"width:{row['share']:.1%}" + ("" if row["dtype"] else ";opacity:.35"))
+    return tag("span", tag("span", bar), share_text(row["share"]), cls="wb-share")
 
 
 def _settings(title: str, settings: Mapping[str, Any]) -> Html | None:
     if not settings:
         return None
-    rows = []
-    for key in islice(settings, _MOST_SETTINGS):
-        value = peek(settings, key)
-        rows.append((_brief(str(key), 40), _brief(value if isinstance(value, str) else _repr.repr(value), 120)))
-    rest = len(settings) - len(rows)
-    more = tag("div", f"… and {rest:,} more in store.{title.lower()}", cls="wb-quiet") if rest else None
-    return html.section(title, html.table(pd.DataFrame(rows, columns=["key", "value"])), more, is_open=False)
+    shown = {key: peek(settings, key) for key in islice(settings, _MOST_SETTINGS)}
+    keys = (_brief(str(key), 40) for key in shown)
+    values = (_brief(value if isinstance(value, str) else _repr.repr(value), 120) for value in shown.values())
+    rest = len(settings) - len(shown)
+    more = html.quiet(f"… and {rest:,} more in store.{title.lower()}") if rest else None
+    return html.section(title, html.grid([("key", False, keys), ("value", False, values)], more), is_open=False)

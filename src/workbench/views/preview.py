@@ -90,12 +90,8 @@ def _most(title: str) -> int:
     return _MOST_TENSORS if title.startswith("Tensors") else 2 * _MOST_TENSORS
 
 
-def _unbroken(value: object) -> html.Html:
-    return html.tag("span", html.cell_text("", value), style="white-space: nowrap")
-
-
 def preview_html(forecast: Forecast) -> html.Html:
-    formats = {"ne": _unbroken, "note": _unbroken}
+    formats = {"note": html.unbroken}
     return html.page(
         "Preview",
         _subtitle(forecast),

@@ -43,13 +43,11 @@ def first_values(array: LazyArray) -> Html | None:
         return html.banner("error", str(error))
     if array.size == 1:
         return html.facts({"value": str(values.flat[0])})
-    frame = pd.DataFrame(values.reshape(-1, values.shape[-1]))
     index = ", ".join(f":{side.stop}" if axis >= len(box) - 2 else "0" for axis, side in enumerate(box))
-    caption = tag("div", f"The values at [{index}]", cls="wb-quiet") if values.size < array.size else None
-    formats: dict[Any, Any] = dict.fromkeys(
-        frame, lambda value: number(value) if values.dtype.kind in "fc" else str(value)
-    )
-    return tag("div", html.table(frame, formats=formats), caption, cls="wb-values")
+    caption = html.quiet(f"The values at [{index}]") if values.size < array.size else None
+    write = number if values.dtype.kind in "fc" else str
+    columns = [("", True, map(write, column)) for column in values.reshape(-1, values.shape[-1]).T.tolist()]
+    return tag("div", html.grid(columns), caption, cls="wb-values")
 
 
 def shape_drawing(shape: Shape, labels: Sequence[str]) -> Html | None:

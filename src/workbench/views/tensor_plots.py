@@ -34,7 +34,7 @@ _LARGEST_ON_AXIS = 1e300  # matplotlib's own arithmetic overflows near the large
 _MARKS = ("NaN", np.isnan, NAN_COLOUR, "o"), ("Inf", np.isinf, INF_COLOUR, "s")
 _LEGEND: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
 _LEGEND |= {"ncols": 2, "frameon": False, "fontsize": TEXT_POINTS}
-_NOTE: dict[str, Any] = {"loc": "left", "fontsize": SMALL_POINTS, "color": GREY}
+_NOTE: dict[str, Any] = {"loc": "left", "y": 1, "fontsize": SMALL_POINTS, "color": GREY}
 
 
 def tensor_figure(

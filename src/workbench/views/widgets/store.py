@@ -11,7 +11,6 @@ from workbench.analysis.stats import array_stats
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.scan import ExecutorLike
-from workbench.core.text import number
 from workbench.views import html, overview, tensor
 from workbench.views.html import Html, tag
 from workbench.views.widgets.explorer import Detail, Explorer
@@ -65,7 +64,7 @@ def store_explorer(
     heading = tag(
         "div", html.heading(checkpoint.name or "Store", figures), *overview.findings(checkpoint, "error", "warning")
     )
-    formats: dict[str, Any] = dict.fromkeys(("std", "abs_max"), lambda value: "" if pd.isna(value) else number(value))
+    formats = dict.fromkeys(("std", "abs_max"), html.number_or_blank)
     table = Table(frame, columns, tree="module", formats=formats, noun="tensor", ordered=True)
     hint = "Click a tensor to see its statistics, histogram and heatmap."
     return Explorer(table, detail, select, heading=heading, hint=hint, executor=executor)
