@@ -2,12 +2,14 @@
 
     python -m tests.formats.fuzz pytorch -max_total_time=120
 
-The seeds are what the format's suite classes write, and any files named after the format. Options go to libFuzzer.
+The seeds are what the format's suite classes write, and any files or folders named after the format.
+Options go to libFuzzer. For a folder format, an input's first byte chooses the file that the rest stands in for.
 An input that gives anything but a store or a `WorkbenchError` is saved as crash-*, timeout-* or oom-*.
 """
 
 import importlib
 import pkgutil
+import shutil
 import sys
 import tempfile
 from contextlib import suppress
@@ -50,25 +52,45 @@ def read_some(checkpoint):
                 assert listing.array(row).values().shape == listing.shapes[row]
 
 
-def main(name, *arguments):
-    module = importlib.import_module(f"workbench.formats.{name}")
-    work = Path(tempfile.mkdtemp(prefix=f"fuzz-{name}-"))
-    (work / "corpus").mkdir()
-    seeds = [Path(argument) for argument in arguments if not argument.startswith("-")]
-    for suite in suites(name):
-        for dtype in dict.fromkeys((suite.dtypes[-1], suite.dtypes[0])):
-            path = suite.write(Path(tempfile.mkdtemp(dir=work)), suite.arrays(dtype))
-            seeds.append(suite.corruptible(path)[0])
-    for number, seed in enumerate(seeds):
-        (work / "corpus" / str(number)).write_bytes(seed.read_bytes())
+def file_target(module, seeds):
+    """The first inputs, and the function that takes one."""
 
     def open_one(data):
         with suppress(wb.WorkbenchError):
-            if name in registry.FOLDER_FORMATS:  # its index is fuzzed, beside sound data files
-                seeds[-1].write_bytes(data)
-                read_some(module.read_folder(LocalFolder(path)))
-            elif module.recognise(file := File(MemorySource(data), seeds[-1].name, LocalFolder(seeds[-1].parent))):
+            if module.recognise(file := File(MemorySource(data), seeds[-1].name, LocalFolder(seeds[-1].parent))):
                 read_some(module.read(file))
+
+    return [seed.read_bytes() for seed in seeds], open_one
+
+
+def folder_target(module, seeds):
+    files = [(seed, file, file.read_bytes()) for seed in seeds for file in sorted(seed.rglob("*")) if file.is_file()]
+
+    def open_one(data):
+        folder, file, sound = files[sum(data[:1]) % len(files)]
+        file.write_bytes(data[1:])
+        with suppress(wb.WorkbenchError):
+            if module.recognise_folder(LocalFolder(folder)):
+                read_some(module.read_folder(LocalFolder(folder)))
+        file.write_bytes(sound)
+
+    return [bytes([number]) + sound for number, (_, _, sound) in enumerate(files[:256])], open_one
+
+
+def main(name, *arguments):
+    module, is_folder = importlib.import_module(f"workbench.formats.{name}"), name in registry.FOLDER_FORMATS
+    work = Path(tempfile.mkdtemp(prefix=f"fuzz-{name}-"))
+    (work / "corpus").mkdir()
+    seeds = [Path(argument) for argument in arguments if not argument.startswith("-")]
+    if is_folder:  # their files are written over
+        seeds = [shutil.copytree(seed, work / f"seed-{number}") for number, seed in enumerate(seeds)]
+    for suite in suites(name):
+        for dtype in dict.fromkeys((suite.dtypes[-1], suite.dtypes[0])):
+            path = suite.write(Path(tempfile.mkdtemp(dir=work)), suite.arrays(dtype))
+            seeds.append(path if is_folder else suite.corruptible(path)[0])
+    inputs, open_one = (folder_target if is_folder else file_target)(module, seeds)
+    for number, data in enumerate(inputs):
+        (work / "corpus" / str(number)).write_bytes(data)
 
     options = [argument for argument in arguments if argument.startswith("-")]
     atheris.Setup([sys.argv[0], *LIMITS, f"-artifact_prefix={work}/", *options, str(work / "corpus")], open_one)

@@ -1,5 +1,6 @@
 import json
 import pickle
+import random
 import shutil
 import sys
 import tracemalloc
@@ -10,7 +11,7 @@ import pytest
 
 import workbench as wb
 from tests import needs
-from tests.formats.suite import FormatSuite, messages, open_damaged
+from tests.formats.suite import FormatSuite, messages, open_damaged, use_fully
 from workbench.formats import zarr_arrays, zarr_chunks
 
 ocp = needs.package("orbax.checkpoint")
@@ -146,6 +147,51 @@ def test_a_chunk_too_large_to_allocate_does_not_end_the_process(tmp_path):
     described.write_text(json.dumps(json.loads(described.read_text()) | {"chunks": [1 << 40]}))
     with pytest.raises(wb.WorkbenchError, match="8.8 TB"):
         wb.open(tmp_path)["w"].numpy()
+
+
+ODD_VALUES = (
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    2.5,
+    1 << 31,
+    1 << 62,
+    1 << 70,
+    "",
+    "/",
+    "..",
+    "\0",
+    "\ud800",
+    "<V2",
+    [],
+    [1],
+    {},
+)
+
+
+def with_odd_value(value, rng):
+    """JSON that is still sound as JSON, which changing bytes seldom leaves it."""
+    if not (isinstance(value, dict | list) and value) or rng.random() < 0.1:
+        return rng.choice(ODD_VALUES)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[key] = with_odd_value(value[key], rng)
+    return value
+
+
+@pytest.mark.parametrize("options", [{}, {"use_zarr3": True}])
+def test_odd_values_in_the_descriptions_give_a_store_or_our_error(tmp_path, options):
+    path, rng = save(tmp_path, {"p": {"w": np.ones((4, 3))}, "n": 3}, use_ocdbt=False, **options), random.Random(0)
+    outcomes = set()
+    for file in [path / "_METADATA", *sorted(path.glob("*/*zarr*"))]:
+        sound = file.read_text()
+        for _ in range(10):
+            file.write_text(json.dumps(with_odd_value(json.loads(sound), rng)))
+            outcomes.add(use_fully(path))
+        file.write_text(sound)
+    assert outcomes == {True, False}
 
 
 @pytest.mark.parametrize("spoil", [lambda data: data[:-9], lambda data: data[3:], lambda data: data * 2])

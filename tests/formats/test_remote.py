@@ -199,6 +199,30 @@ def test_offline_then_cached(hub, monkeypatch, closed_port):
     assert len(hub.seen) == 1
 
 
+def test_a_downloaded_pipeline_is_whole_offline(hub, folder, tmp_path, monkeypatch):
+    kept = ["unet/config.json", "scheduler/scheduler_config.json", "tokenizer/spiece.model"]
+    for name in (*kept, "logs/notes.txt"):
+        (folder / name).parent.mkdir()
+        (folder / name).write_text('{"a": 1}')
+    (folder / "config.json").unlink()
+    (folder / "model.safetensors").rename(folder / "unet" / "diffusion_pytorch_model.safetensors")
+    components = {name.partition("/")[0]: ["diffusers", "Part"] for name in kept}
+    (folder / "model_index.json").write_text(json.dumps({"_class_name": "Pipeline", **components}))
+    wb.open("hf://org/model").download()
+    assert not any("logs" in path for path, _ in hub.seen)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    wb.open("hf://org/model").save(tmp_path / "saved")
+    assert [json.loads((tmp_path / "saved" / name).read_text()) for name in kept] == [{"a": 1}] * 3
+
+
+def test_a_folder_over_http_is_saved_with_its_side_files(server, folder, tmp_path):
+    names = ["chat_template.jinja", "merges.txt", "preprocessor_config.json", "special_tokens_map.json", "vocab.txt"]
+    for name in names:
+        (folder / name).write_text("{}")
+    wb.open(f"{server.url}/org/model/").save(tmp_path / "saved")
+    assert set(names) <= {path.name for path in (tmp_path / "saved").iterdir()}
+
+
 def test_the_real_hub(tmp_path, monkeypatch):
     expected = load_file(needs.hub_model("timm/resnet18.a1_in1k") / "model.safetensors")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))

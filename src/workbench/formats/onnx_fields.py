@@ -1,12 +1,17 @@
 """The messages of onnx.proto: their field numbers, and readers for the small ones."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.core import dtypes, limits
 from workbench.core.dtypes import DType
+from workbench.core.errors import FormatError
+from workbench.core.sources import MemorySource
+from workbench.formats.buffer import Buffer
 from workbench.formats.protobuf import Fields, Span
 
 
@@ -43,6 +48,9 @@ class SparseTensor:
 
 
 _OTHER_DTYPES = {8: "string", 25: "uint2", 26: "int2", 27: "float6_e2m3", 28: "float6_e3m2"}
+_SHORT_TYPE_BYTES = 256
+
+Sizes = tuple[int | str | None, ...]
 
 
 class Value(NamedTuple):
@@ -50,7 +58,7 @@ class Value(NamedTuple):
 
     name: str
     dtype: DType | None  # None for a sequence, a map or the like
-    shape: tuple[int | str | None, ...] | None
+    shape: Sizes | None
 
     def __str__(self) -> str:
         sizes = "" if self.shape is None else f" ({', '.join('?' if n is None else str(n) for n in self.shape)})"
@@ -71,16 +79,29 @@ def properties(entries: Iterable[Span]) -> dict[str, str]:
 
 def value_info(span: Span) -> Value:
     fields = span.fields()
-    kind = fields.span(2)
+    name, kind = fields.text(1), fields.span(2)
+    if kind and kind.size <= _SHORT_TYPE_BYTES:
+        with suppress(FormatError):  # it is raised again below, with the file's name
+            return Value(name, *_short_type(kind.read()))
+    return Value(name, *_type(kind))
+
+
+@lru_cache(maxsize=256)
+def _short_type(data: bytes) -> tuple[DType | None, Sizes | None]:
+    """A graph may have thousands of values, but it has few types."""
+    return _type(Span(Buffer(MemorySource(data)), 0, len(data)))
+
+
+def _type(kind: Span | None) -> tuple[DType | None, Sizes | None]:
     tensor = kind and kind.fields().span(1)
     if not tensor:
-        return Value(fields.text(1), None, None)
+        return None, None
     described = tensor.fields()
     shape = described.span(2)
     axes = [axis.fields() for axis in shape.messages(1)] if shape else []
-    limits.enforce(len(axes), limits.RANK, "axes in one tensor", span.buffer.source.name)
+    limits.enforce(len(axes), limits.RANK, "axes in one tensor", tensor.buffer.source.name)
     sizes = tuple(axis.integer(1) if 1 in axis else axis.text(2) or None for axis in axes)
-    return Value(fields.text(1), dtype_of(described.integer(1)), sizes if shape else None)
+    return dtype_of(described.integer(1)), sizes if shape else None
 
 
 def attribute_numbers(attribute: Fields) -> Any:

@@ -3,6 +3,7 @@
 import re
 
 from workbench.core import limits
+from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource
@@ -33,10 +34,22 @@ def _top_folder(archive: zips.Archive) -> str | None:
     return next((name.removesuffix(_PICKLE) for name in found), None)
 
 
+def tensors(file: File) -> list[LazyArray]:
+    """The tensors alone. For a file with one or two, a listing would cost a third as much again."""
+    tree = Tree(file)
+    _walk(file, tree, "")
+    return [tree.rows.array(row) for row in range(len(tree.rows))]
+
+
+def _walk(file: File, tree: Tree, prefix: str) -> tuple[str, list[Finding]]:
+    """Fill the tree, and give a sentence on any damage, and other findings."""
+    return (_read_zip if zips.is_zip(file) else _read_legacy)(file, tree, prefix)
+
+
 def read(file: File, prefix: str = "") -> Checkpoint:
     tree = Tree(file)
     with pickles.without_collection():
-        damage, findings = (_read_zip if zips.is_zip(file) else _read_legacy)(file, tree, prefix)
+        damage, findings = _walk(file, tree, prefix)
         listing, renamed = tree.rows.finish()
     if damage or tree.lost:
         findings.append(lost_finding(file, damage or _MISSING, tree.lost, len(listing)))

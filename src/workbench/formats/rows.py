@@ -45,6 +45,10 @@ class Rows:
             self.names.append(name)
             self._entries.append((array.shape, array.dtype, array, 0, file or self.file.name))
 
+    def array(self, row: int) -> LazyArray:
+        shape, dtype, place, offset, _ = self._entries[row]
+        return place if isinstance(place, LazyArray) else StoredArray(place, offset, shape, dtype)
+
     def tie(self, identity: Hashable) -> None:
         """Tie the last row to an earlier one of the same identity, which shows the very same values."""
         row = len(self.names) - 1

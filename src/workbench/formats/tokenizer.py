@@ -39,9 +39,8 @@ def find_tokenizer(checkpoint: Checkpoint, given: Any = None) -> Tokenizer | Non
 
 
 def _in_row_order(tokenizer: Tokenizer, checkpoint: Checkpoint) -> Tokenizer:
-    renumbers = checkpoint.config.get("model_type") in _RENUMBERING or tokenizer.name.endswith(
-        "sentencepiece.bpe.model"
-    )
+    model_type = checkpoint.config.get("model_type")
+    renumbers = model_type in _RENUMBERING or tokenizer.name.endswith("sentencepiece.bpe.model")
     if renumbers and list(tokenizer.pieces[:3]) == ["<unk>", "<s>", "</s>"]:
         raise ArgumentError(
             f"{tokenizer.name} has SentencePiece's own ids, but models of this kind number the tokens anew, so each "
@@ -82,7 +81,7 @@ def tokenizer_in(folder: Folder) -> Tokenizer | None:
     """The tokenizer whose files are in a folder."""
     listed = set(folder.entries())
     for name in FILE_NAMES:
-        if (name in listed or not listed) and (source := folder.find(name)):
+        if name in listed and (source := folder.find(name)):
             return tokenizer_files.read(File(source, name, folder))
     return None
 

@@ -13,7 +13,7 @@ import msgspec
 from workbench.core import limits
 from workbench.core.errors import FormatError
 from workbench.core.folders import Folder, read_json, read_side_file
-from workbench.formats import token_encoders
+from workbench.formats import token_encoders, unknown
 from workbench.formats.base import File
 from workbench.formats.token_encoders import Ends
 from workbench.formats.vocabulary import Spelling, Tokenizer
@@ -95,10 +95,10 @@ def from_json(data: bytes, name: str) -> Tokenizer:
         spelling = "marks"
     elif model.continuing_subword_prefix == "##":
         spelling = "wordpiece"
-    unknown = model.vocab.get(model.unk_token or "") if isinstance(model.vocab, dict) else model.unk_id
+    unknown_id = model.vocab.get(model.unk_token or "") if isinstance(model.vocab, dict) else model.unk_id
     special = frozenset(token.id for token in parsed.added_tokens if token.special)
     added = frozenset(token.id for token in parsed.added_tokens)
-    return Tokenizer(name, pieces, spelling, special, added, unknown, partial(token_encoders.from_json, data))
+    return Tokenizer(name, pieces, spelling, special, added, unknown_id, partial(token_encoders.from_json, data))
 
 
 def from_sentencepiece(data: bytes, name: str, settings: Mapping[str, Any] = {}) -> Tokenizer:
@@ -151,8 +151,8 @@ def _from_lines(data: bytes, file: File, settings: Mapping[str, Any]) -> Tokeniz
         text = data.decode()
     except UnicodeDecodeError as error:
         raise FormatError(f"{name} is not a tokenizer, or not saved as UTF-8: {error}.") from None
-    if text.startswith("version https://git-lfs"):
-        raise FormatError(f"{name} is a Git LFS pointer, not the tokenizer itself. Fetch it with: git lfs pull")
+    if why := unknown.placeholder(file, "the tokenizer"):
+        raise FormatError(why)
     if text.startswith("IQ== 0"):
         raise FormatError(f"{name} is a tiktoken file, which leaves out the special tokens. Give a tokenizer.json.")
     if file.name.endswith((".json", ".model", ".spm")) or "\0" in text[:4096]:

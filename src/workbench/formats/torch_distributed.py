@@ -45,28 +45,28 @@ class _Chunk(LazyArray):
         self.source, self.shape, self.dtype = source, shape, dtype
 
     def _open(self) -> LazyArray:
-        listing = _read_item(self.source, "chunk").listing
-        if len(listing) != 1 or (listing.shapes[0], listing.dtypes[0]) != (self.shape, self.dtype):
+        with reading():
+            found = pytorch.tensors(_item(self.source, "chunk"))
+        if [(array.shape, array.dtype) for array in found] != [(self.shape, self.dtype)]:
             raise FormatError(
                 f"{self.source.name} should hold one {self.dtype} tensor of shape {shape_text(self.shape)}, and does "
                 f"not. It and {_INDEX} come from different saves: copy the whole folder again."
             )
-        return listing.array(0)
+        return found[0]
 
     def read(self, box: Box) -> Array:
         self._stored = self._stored or self._open()
         return self._stored.read(box)
 
 
-def _read_item(source: ByteSource, name: str) -> Checkpoint:
+def _item(source: ByteSource, name: str) -> File:
     file = File(source, name)
-    with reading():
-        if not pytorch.recognise(file):
-            raise FormatError(
-                f"{source.name} is not PyTorch data. If it was saved with SerializationFormat.SAFETENSORS, save it in "
-                "the default format; otherwise it is damaged, so copy the whole folder again."
-            )
-        return pytorch.read(file, name)
+    if not pytorch.recognise(file):
+        raise FormatError(
+            f"{source.name} is not PyTorch data. If it was saved with SerializationFormat.SAFETENSORS, save it in "
+            "the default format; otherwise it is damaged, so copy the whole folder again."
+        )
+    return file
 
 
 def recognise_folder(folder: Folder) -> bool:
@@ -156,7 +156,8 @@ class _Reader:
 
     def _read_other(self, name: str) -> Checkpoint | Exception:
         try:
-            return _read_item(self._window(name, ()), name)
+            with reading():
+                return pytorch.read(_item(self._window(name, ()), name), name)
         except (Lost, FormatError) as error:
             return error
 

@@ -1,18 +1,22 @@
 """Keeping whole remote files on disk: the Hub's in its own cache, and others beside it."""
 
 import hashlib
+import re
 import tempfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import AccessError, WorkbenchError
+from workbench.core.folders import Folder
 from workbench.core.progress import Progress
 from workbench.core.remote import RemoteSource
-from workbench.core.sources import FileSource
+from workbench.core.sources import ByteSource, FileSource
 
-_SIDE_FILES = (".json", ".txt", ".model", ".jinja")
+_SIDE_FILE = re.compile(r".*\.(json|txt|jinja|py|model(\.v\d+)?|spm|tiktoken|codes|tokenizer)|(LICEN[CS]E|NOTICE).*")
+_SIDE_FOLDER = re.compile(r"\d+_\w+/|additional_chat_templates/")  # the first are modules of sentence-transformers
 _REQUEST_BYTES = 16 << 20
 
 
@@ -32,10 +36,22 @@ def download(checkpoint: Checkpoint) -> None:
     """Fetch the files of a checkpoint's tensors, its config and its tokenizer, and read from disk from then on."""
     sources, folder = checkpoint.listing.sources(), checkpoint.folder
     if folder and folder.remote:
-        sources += [folder.source(name) for name in folder.entries() if name.endswith(_SIDE_FILES)]
+        sources += _side_files(folder, checkpoint.config)
     for source in sources:
         if isinstance(source, RemoteSource) and source.local is None:
             source.local = FileSource(source.download() or _fetch_whole(source))
+
+
+def _side_files(folder: Folder, components: Collection[str] = ()) -> Iterator[ByteSource]:
+    """A diffusers pipeline's config names its components, each of which has a subfolder."""
+    for name in folder.entries():
+        if _SIDE_FOLDER.fullmatch(name):
+            inside = folder.subfolder(name)
+            yield from (inside.source(entry) for entry in inside.entries() if not entry.endswith("/"))
+        elif name.endswith("/"):
+            yield from _side_files(folder.subfolder(name)) if name[:-1] in components else ()
+        elif _SIDE_FILE.fullmatch(name):
+            yield folder.source(name)
 
 
 def _fetch_whole(source: RemoteSource) -> Path:

@@ -22,9 +22,12 @@ from workbench.formats.remote.download import use_downloaded
 WHOLE_FILE_BYTES = 96 << 20  # a server that ignores ranges can still serve a file of this size
 # HTTP cannot list a folder, so these are asked for by name.
 _USUAL_FILES = (
-    *("adapter_config.json", "adapter_model.safetensors", "config.json", "model.safetensors"),
-    *("model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json"),
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors", "adapters.npz"),
+    *("pytorch_lora_weights.safetensors", "config.json", "adapter_config.json", "generation_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "chat_template.jinja", "tokenizer_config.json"),
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "tokenizer.spm", "spm.model", "sentencepiece.model", "LICENSE", "NOTICE"),
 )
 
 
@@ -120,16 +123,19 @@ class HttpFolder(Folder):
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         self.name, self._url, self._headers = public_url(url), url, headers
         self._sources: dict[str, ByteSource] = {}
+        self._entries: list[str] | None = None
 
     def _child(self, name: str) -> str:
         parts = urlsplit(self._url)
         return parts._replace(path=posixpath.join(parts.path or "/", quote(name))).geturl()
 
     def entries(self) -> list[str]:
-        found = in_parallel(self.find, _USUAL_FILES, remote=True)
-        if not any(found):
-            super().find("config.json")  # if everything is refused, that is the cause to give
-        return sorted(name for name, source in zip(_USUAL_FILES, found, strict=True) if source)
+        if self._entries is None:
+            found = in_parallel(self.find, _USUAL_FILES, remote=True)
+            if not any(found):
+                super().find("config.json")  # if everything is refused, that is the cause to give
+            self._entries = sorted(name for name, source in zip(_USUAL_FILES, found, strict=True) if source)
+        return list(self._entries)
 
     def find(self, name: str) -> ByteSource | None:
         with suppress(DeniedError):  # object stores answer 403 for a file that does not exist
