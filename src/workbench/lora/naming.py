@@ -35,10 +35,11 @@ def match_paths(names: Iterable[str], theirs: Collection[str]) -> dict[str, str]
     """For each name, the one of `theirs` that differs from it at most in what wraps the model."""
     names, by_end = list(names), dict[tuple[str, ...], list[tuple[tuple[str, ...], str]]]()
     matches = {name: name for name in names if name in theirs}
-    for other in theirs if len(matches) < len(names) else ():
+    others = [name for name in names if name not in matches]
+    for other in theirs if others else ():
         path, end = _split(other)
         by_end.setdefault(end, []).append((path, other))
-    for name in names:
+    for name in others:
         path, end = _split(name)
         rivals = [(at, other) for at, other in by_end.get(end, ()) if all(map(str.__eq__, at[::-1], path[::-1]))]
         rivals = [(at, other) for at, other in rivals if at or not _TOWER.search(name)]
@@ -46,7 +47,7 @@ def match_paths(names: Iterable[str], theirs: Collection[str]) -> dict[str, str]
         if len(best) > 1:  # a text model's adapter, on a model that also has a vision tower
             best = [other for other in best if "language_model" in other]
         if len(best) == 1:
-            matches.setdefault(name, best[0])
+            matches[name] = best[0]
     return matches
 
 
@@ -129,10 +130,10 @@ def _require_rows(module: str, update: Update, count: int, query_heads: int, bas
 
 def translated(lora: Lora, to_gguf: bool, base: Checkpoint | None, architecture: str | None, permute: bool) -> Lora:
     """The adapter under GGUF's names and row order, or under Hugging Face's."""
-    weights = [f"{module}.weight" for module in lora.updates]
-    found = find_tensors(lora, weights, base) if base else {}
     if to_gguf == lora.has_gguf_names and lora.dialect != "kohya":
         return lora
+    weights = [f"{module}.weight" for module in lora.updates]
+    found = find_tensors(lora, weights, base) if base and not to_gguf else {}
     if to_gguf:
         names = to_gguf_names(weights, architecture)
     elif lora.dialect == "kohya":

@@ -19,11 +19,14 @@ from workbench.lora.form import CONFIG, Lora
 
 _DIALECTS = (gguf, ggla, mlx, diffusers, peft, kohya)
 _WEIGHTS = (peft.WEIGHTS, mlx.WEIGHTS, "pytorch_lora_weights.safetensors", peft.OLD_WEIGHTS, "adapters.npz")
+_ZEROS = str.maketrans("123456789", "0" * 9)
 
 
 def dialect_of(checkpoint: Checkpoint) -> ModuleType | None:
     """The module of the dialect that names a factor here, or None where this is no adapter."""
-    names = [name for name in checkpoint.listing.names.tolist() if "lora" in name]
+    # No dialect goes by which digits a name has, so few of the names need to be tried.
+    joined = "\0".join(name for name in checkpoint.listing.names.tolist() if "lora" in name)
+    names = set(joined.translate(_ZEROS).split("\0"))
     for dialect in _DIALECTS:
         if any(place[1] in ("a", "b") for place in map(dialect.parse, names) if place):
             return diffusers if diffusers.has_own_metadata(checkpoint) else dialect
