@@ -27,6 +27,8 @@ from workbench.core.scan import BLOCK_BYTES, REMOTE_BLOCK_BYTES, ExecutorLike, J
 from workbench.core.stored import StoredArray
 from workbench.core.tiles import Box, Shape
 
+# Copying and rounding are so quick that in blocks of the usual size a fifth of the time would be Python's.
+_COPIED_BYTES, _ROUNDED_VALUES = 4 << 20, 3 << 19
 # An array that lies in another order is turned in large tiles, so that both the reads and the writes are long runs.
 _TURNED_BYTES, _TURNING_THREADS = 80 << 20, 2
 _TURNED_PACKED_VALUES = 1 << 22  # these are held as float32, several times over, while they are encoded
@@ -172,14 +174,14 @@ class _Whole(NamedTuple):
 def _array_job(array: LazyArray, path: str, offset: int) -> Job:
     unit = array.dtype.block_values
     if type(array) is StoredArray and array.is_plain:
-        return Job((StoredArray(array.source, array.offset, (array.nbytes,), dtypes.UINT8),), _Whole(path, offset))
+        data = StoredArray(array.source, array.offset, (array.nbytes,), dtypes.UINT8)
+        return Job((data,), _Whole(path, offset), (_COPIED_BYTES,))
     if unit > 1 and (not array.shape or array.shape[-1] % unit):  # bytes run across rows
         array = layout.reshape(array, (-1,))
     if array.size * max(2, array.dtype.carrier.itemsize) <= BLOCK_BYTES // 16:
         return Job((array,), _Whole(path, offset), tuple(max(1, size) for size in array.shape))
     shape = array.shape
-    itemsize = max(2, *(part.dtype.carrier.itemsize for part in (array, *array.leaves())))
-    tile = array.tile((REMOTE_BLOCK_BYTES if array.remote else BLOCK_BYTES) // itemsize)
+    tile = array.tile(_block_values(array))
     if tile == tiles.row_major_tile(shape, prod(tile)) and prod(tile) < array.size:
         return Job((array,), _Whole(path, offset), _whole_blocks(tile, unit))
 
@@ -194,6 +196,13 @@ def _array_job(array: LazyArray, path: str, offset: int) -> Job:
         return Job((array,), _Whole(path, offset), _whole_blocks(large, unit))
     steps = tuple(-(-size // side) for size, side in zip(shape, tile, strict=True))  # least along the source's runs
     return Job((array,), _Whole(path, offset, tile_by_strides(large, steps, prod(tile))), large)
+
+
+def _block_values(array: LazyArray) -> int:
+    itemsize = max(2, *(part.dtype.carrier.itemsize for part in (array, *array.leaves())))
+    usual = (REMOTE_BLOCK_BYTES if array.remote else BLOCK_BYTES) // itemsize
+    is_rounded = type(array) is CastArray and array.dtype.kind == "float" and array.dtype.bits <= 16
+    return max(usual, _ROUNDED_VALUES) if is_rounded and itemsize <= 4 and not array.parts[0].parts else usual
 
 
 def _whole_blocks(tile: Shape, unit: int) -> Shape:
