@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 import workbench as wb
 from tests.models.diagnosing import assert_same
@@ -75,8 +76,33 @@ def test_edits_are_lazy_picklable_and_keep_ties():
 
 
 def test_gguf_names_go_there_and_back():
+    there = gguf_names.gguf_names_of(VALUES, "llama")
     for name in VALUES:
-        assert gguf_names.from_gguf_name(gguf_names.to_gguf_name(name, "llama"), "llama") == name
+        assert gguf_names.from_gguf_name(there[name], "llama") == name
     rows = gguf_names.to_gguf_rows(wb.open({"q": np.arange(8)})["q"].lazy, 1)
     assert rows.values().tolist() == [0, 4, 1, 5, 2, 6, 3, 7]
     assert gguf_names.from_gguf_rows(rows, 1).values().tolist() == list(range(8))
+
+
+def test_gemma_3n_has_its_gguf_architecture():
+    assert gguf_names.architecture_for({"model_type": "gemma3n_text"}) == "gemma3n"
+
+
+@pytest.mark.parametrize("axis", [0, 1, -2])
+def test_tensors_in_a_file_split_as_numpy_does(tmp_path, axis):
+    values = arrays({"0.w": (6, 6), "1.b": (3,), "1.w": (6, 2), "2.w": (6, 6)})
+    values["3.w"] = values["0.w"].astype(np.float16)
+    save_file(values, tmp_path / "a.safetensors")
+    store, rest = wb.open(tmp_path / "a.safetensors"), {"1.b": values.pop("1.b")}
+    halves = {f"{name[0]}.{'pq'[n]}": np.split(v, 2, axis)[n] for name, v in values.items() for n in (0, 1)}
+    cut = store.split("*.w", ["*.p", "*.q"], axis=axis)
+    assert_same(cut, halves | rest)
+    assert cut.stats()["max"].to_dict() == {name: part.max() for name, part in cut.to_numpy().items()}
+    slices = {f"{n}.{at}": part for n, v in values.items() for at, part in enumerate(np.moveaxis(v, axis, 0))}
+    assert_same(store.split("*.w", "*.w.*", axis=axis), slices | rest)
+
+
+def test_a_mapping_replaces_in_its_order():
+    store = wb.open({"a": np.zeros(1), "b": np.zeros(1)})
+    edited = store.replace({"a": [1.0], "c": [2.0], "*": lambda old: old + 10, "b": [3.0]}, add=True)
+    assert_same(edited, {"a": [11.0], "b": [3.0], "c": [12.0]})

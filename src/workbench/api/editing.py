@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from workbench.api.base import StoreBase
-from workbench.convert import edits, resizing
+from workbench.convert import edits, resizing, splitting
 from workbench.core import layout
 from workbench.core.selection import Selector
 
@@ -40,10 +40,8 @@ class Editing(StoreBase):
         >>> wb.open({"norm": np.ones(2)}).replace("norm", lambda old: old - 1)["norm"].numpy()
         array([0., 0.])
         """
-        checkpoint = self.checkpoint
-        for chosen, new in pattern.items() if isinstance(pattern, Mapping) and value is None else [(pattern, value)]:
-            checkpoint = edits.replace(checkpoint, chosen, new, add)
-        return type(self)(checkpoint)
+        values = pattern.items() if isinstance(pattern, Mapping) and value is None else [(pattern, value)]
+        return type(self)(edits.replace(self.checkpoint, values, add))
 
     def tie(self, copies: Mapping[str, str]) -> Self:
         """Further names for tensors, from `{new: existing}`. They share their storage, as tied weights do.
@@ -90,7 +88,7 @@ class Editing(StoreBase):
         >>> list(wb.open({"experts": np.ones((2, 4, 4))}).split("experts", "experts.*.w"))
         ['experts.0.w', 'experts.1.w']
         """
-        return type(self)(edits.split(self.checkpoint, pattern, into, sizes, axis, groups))
+        return type(self)(splitting.split(self.checkpoint, pattern, into, sizes, axis, groups))
 
     def concat(
         self, parts: str | Sequence[str], into: str, *, axis: int = 0, stack: bool = False, groups: int = 1
@@ -103,7 +101,7 @@ class Editing(StoreBase):
         >>> store.concat(["*.gate", "*.up"], "*.gate_up")["h.0.gate_up"].shape
         (6, 2)
         """
-        return type(self)(edits.concat(self.checkpoint, parts, into, axis, stack, groups))
+        return type(self)(splitting.concat(self.checkpoint, parts, into, axis, stack, groups))
 
     def resize(self, pattern: Selector, size: int, *, axis: int = 0, fill: str = "zero") -> Self:
         """Crop or pad the end of one axis. New entries are "zero", or the "mean" of the old ones along that axis.

@@ -26,7 +26,7 @@ class Translation(NamedTuple):
 
 def _is_metas(names: Iterable[str]) -> bool:
     """Meta's and Mistral's own files, whose q and k rows are in the same order as GGUF's."""
-    return any(name.endswith("layers.0.attention.wq.weight") for name in names)
+    return "layers.0.attention.wq.weight\0" in "\0".join([*names, ""])
 
 
 def translate(found: Checkpoint, expected: Checkpoint, ours: Shapes, theirs: Shapes) -> Translation | None:

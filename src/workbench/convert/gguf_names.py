@@ -15,6 +15,7 @@ from workbench.core.errors import ArgumentError
 from workbench.core.names import close_matches
 from workbench.core.text import shape_text, some
 from workbench.core.tiles import Box, Shape
+from workbench.formats.gguf_config import MODEL_TYPES
 
 # Architectures whose q and k rows are reordered, so that the two halves of a rotary pair lie side by side.
 PERMUTED = frozenset(
@@ -26,20 +27,8 @@ _NORMS_PLUS_ONE = frozenset({"gemma", "gemma2", "gemma3"})
 # Architectures for which `in_other_layout` covers all that the converter does to a dense model's values.
 UNDERSTOOD = frozenset({"llama", "granite", "smollm3", "olmo", "qwen2", "qwen3", "phi3", "gpt2"}) | _NORMS_PLUS_ONE
 
-_ARCHITECTURES = {
-    "mistral": "llama",
-    "mixtral": "llama",
-    "gemma3_text": "gemma3",
-    "gpt_neox": "gptneox",
-    "gpt_bigcode": "starcoder",
-    "gpt_oss": "gpt-oss",
-    "phi": "phi2",
-    "qwen2_moe": "qwen2moe",
-    "qwen3_moe": "qwen3moe",
-    "cohere": "command-r",
-    "deepseek_v2": "deepseek2",
-    "deepseek_v3": "deepseek2",
-}
+_ARCHITECTURES = {model_type: architecture for architecture, model_type in MODEL_TYPES.items()}
+_ARCHITECTURES |= {"mistral": "llama", "mixtral": "llama", "deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2"}
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _GGUF_NAME = re.compile(r"((enc|dec)\.)?blk\.\d+\.\w+\.(weight|bias)|(token_embd|output_norm)\.weight")
 _Q_OR_K = re.compile(r"blk\.\d+\.attn_([qk])(\.weight|\.bias|\.weight\.lora_?[bB])?")
@@ -116,15 +105,6 @@ def _translated(name: str, table: Mapping[str, str]) -> str | None:
     else:
         return None
     return _NUMBER.sub(number[0], target, count=1) if number else target
-
-
-def to_gguf_name(name: str, architecture: str) -> str | None:
-    """GGUF's name for a Hugging Face tensor or module, or None where it has none.
-
-    >>> to_gguf_name("model.layers.7.self_attn.q_proj.weight", "llama")
-    'blk.7.attn_q.weight'
-    """
-    return _translated(name, _first_block(architecture))
 
 
 @lru_cache(maxsize=16)

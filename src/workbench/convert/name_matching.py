@@ -6,11 +6,13 @@ unless a rival does as well, and the search goes on with what is left.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import cached_property, partial
+from itertools import compress, islice
 from typing import Literal, NamedTuple
 
+from workbench.convert.name_forms import Forms
 from workbench.convert.name_words import ADAPTER, SIDE_COPY, TASK_HEAD, WRAPPERS, kinship, plain_leaf, plain_words
 from workbench.core.names import NameParts
 from workbench.core.tiles import Shape
@@ -21,6 +23,8 @@ Kind = Literal["spelling", "segments", "module", "leaf"]
 # Bounds on one round of the search, which only proposes: an edit that is taken applies to every name.
 _MOST_ROUNDS, _MOST_KINDS, _NAMES_A_KIND, _MOST_PARTNERS, _MOST_EDITS = 40, 300, 6, 60, 150
 _STORED_TRANSPOSED = re.compile(r"c_fc|kernel$")
+_DIGIT_IN_WORD = re.compile(r"[^./\d]\d|\d[^./\d]")
+_NUMBERED = re.compile(r"(?<![^./])([A-Za-z]\w*?)([_./])\d+(?![^./])")
 
 
 class Renaming(NamedTuple):
@@ -60,14 +64,26 @@ def match_names(found: Shapes, expected: Shapes, bold: bool = False) -> Matching
     return _Search(found, expected, bold).run()
 
 
-def _by_kind(names: Iterable[str]) -> dict[str, list[str]]:
-    """Names in natural order, grouped by their form with the numbers folded."""
-    listed = list(names)
-    parts, groups = NameParts(listed), dict[str, list[str]]()
-    kinds = parts.modules_and_layers[0].tolist() if listed else []
-    for position in parts.order.tolist():
-        groups.setdefault(kinds[position], []).append(listed[position])
-    return groups
+class _Side:
+    """The names that one side has left over, until the next renaming."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.forms = Forms(shapes)
+
+    @cached_property
+    def kinds(self) -> dict[str, list[str]]:
+        """The first names of each kind in natural order, by that kind: the name with its numbers folded."""
+        names = [
+            name
+            for form, members in self.forms.groups.items()
+            # Names of one form sort as plain text, and are of one kind unless a digit is part of a word, as in fc1.
+            for name in (members if _DIGIT_IN_WORD.search(form) else sorted(members)[:_NAMES_A_KIND])
+        ]
+        parts, groups = NameParts(names), dict[str, list[str]]()
+        kinds = parts.modules_and_layers[0].tolist() if names else []
+        for position in parts.order.tolist():
+            groups.setdefault(kinds[position], []).append(names[position])
+        return groups
 
 
 def _spread(groups: Mapping[str, list[str]]) -> list[list[str]]:
@@ -85,7 +101,16 @@ class _Search:
         self.left = {name: shape for name, shape in found.items() if name not in expected}
         self.missing = {name: shape for name, shape in expected.items() if name not in found}
         self.sep = "/" if 2 * sum("/" in name for name in islice(expected, 100)) > min(len(expected), 100) else "."
-        self.transposes = any(self._fit(found[name], expected[name]) == 1 for name in found if name in expected)
+        shared = found.items() if len(self.left) < len(found) else ()
+        self.transposes = any(self._fit(shape, expected.get(name)) == 1 for name, shape in shared)
+
+    @cached_property
+    def ours(self) -> _Side:
+        return _Side(self.left)
+
+    @cached_property
+    def theirs(self) -> _Side:
+        return _Side(self.missing)
 
     def run(self) -> Matching:
         if not self.left or not self.missing:
@@ -100,46 +125,54 @@ class _Search:
                 break
         return self.result
 
-    def _move(self, kind: Kind, old: str, new: str, moves: Mapping[str, str], after: str | None = None) -> bool:
-        claims = Counter(moves.values())
-        free = {name: to for name, to in moves.items() if to not in self.names and claims[to] == 1}
-        for name, to in free.items():
-            shape = self.left.pop(name)
-            self.names.remove(name)
-            self.names.add(to)
-            if to in self.missing:
-                self.transposes |= self._fit(shape, self.missing.pop(to)) == 1
-            else:
-                self.left[to] = shape
-        if free:
-            self.result.renamings.append(Renaming(kind, old, new, free, after))
-        return bool(free)
+    def _move(self, kind: Kind, old: str, new: str, moves: dict[str, str], after: str | None = None) -> bool:
+        """Rename those whose new name is free, and claimed by no other."""
+        targets = set(moves.values())
+        if len(targets) < len(moves) or not targets.isdisjoint(self.names):
+            claims = Counter(moves.values())
+            moves = {name: to for name, to in moves.items() if to not in self.names and claims[to] == 1}
+        if not moves:
+            return False
+        self.names.difference_update(moves)
+        self.names.update(moves.values())
+        left, missing, before = self.left, self.missing, len(self.missing)
+        for name, to in moves.items():
+            shape = left.pop(name)
+            if to not in missing:
+                left[to] = shape
+            elif (wanted := missing.pop(to)) != shape:
+                self.transposes |= self._fit(shape, wanted) == 1
+        vars(self).pop("ours", None)
+        if len(missing) < before:
+            vars(self).pop("theirs", None)
+        self.result.renamings.append(Renaming(kind, old, new, moves, after))
+        return True
 
-    def _replace(self, kind: Kind, old: str, new: str, needle: str, pattern: str, replacement: str) -> None:
-        change = re.compile(pattern).sub
-        moves = {name: to for name in self.left if needle in name and (to := change(replacement, name)) != name}
-        self._move(kind, old, new, moves)
+    def _replace(self, kind: Kind, old: str, new: str, pattern: str, replacement: str) -> None:
+        self._move(kind, old, new, self.ours.forms.spelling(old).moves(partial(re.sub, pattern, replacement)))
 
     def _respell(self, expected_text: str) -> None:
         """Flax writes params/layers_0/kernel where torch writes layers.0.weight."""
         sep, other = self.sep, "./".replace(self.sep, "")
-        if other not in expected_text:
-            self._replace("spelling", other, sep, other, re.escape(other), sep)
-        numbered = re.compile(r"(?<![^./])([A-Za-z]\w*?)([_./])\d+(?![^./])")
+        if other not in expected_text and any(other in form for form in self.ours.forms.distinct):
+            self._replace("spelling", other, sep, re.escape(other), sep)
+        sides = self.ours, self.theirs
+        if not re.search(r"_\d", " ".join(form for side in sides for form in side.forms.distinct)):
+            return
         ours, theirs = (
-            {found for names in _spread(_by_kind(side)) for found in numbered.findall(names[0])}
-            for side in (self.left, self.missing)
+            {found for names in _spread(side.kinds) for found in _NUMBERED.findall(names[0])} for side in sides
         )
         for word, joint in sorted(ours - theirs):
             wanted = sep if joint == "_" else "_"
             if (word, wanted) in theirs and not re.search(rf"{re.escape(sep + word + joint)}\d", expected_text):
                 pattern = rf"(?<![^./]){re.escape(word + joint)}(?=\d+(?![^./]))"
-                self._replace("spelling", f"{word}{joint}*", f"{word}{wanted}*", word, pattern, word + wanted)
+                self._replace("spelling", f"{word}{joint}*", f"{word}{wanted}*", pattern, word + wanted)
 
     def _unwrap(self, expected_text: str) -> None:
         for wrapper in WRAPPERS:
-            if f"{self.sep}{wrapper}{self.sep}" not in expected_text:
-                self._replace("segments", wrapper, "", wrapper, rf"(?<![^./]){wrapper}[./]", "")
+            is_there = any(wrapper in form for form in self.ours.forms.distinct)
+            if is_there and f"{self.sep}{wrapper}{self.sep}" not in expected_text:
+                self._replace("segments", wrapper, "", rf"(?<![^./]){wrapper}[./]", "")
 
     def _key(self, name: str) -> str:
         """A name with its last segment in the usual spelling."""
@@ -147,10 +180,10 @@ class _Search:
         return module + sep + (plain_leaf(leaf) or leaf)
 
     def _rename_leaves(self) -> None:
-        self.by_key = {self._key(name): name for name in self.missing}
+        self.by_key = dict(zip(self.theirs.forms.rewritten(self._key), self.missing, strict=True))
         groups: dict[tuple[str, str], dict[str, str]] = {}
-        for name in self.left:
-            if (to := self.by_key.get(self._key(name))) and self.sep in name:
+        for name, to in zip(self.left, map(self.by_key.get, self.ours.forms.rewritten(self._key)), strict=True):
+            if to and self.sep in name:
                 groups.setdefault((name.rpartition(self.sep)[2], to.rpartition(self.sep)[2]), {})[name] = to
         for (old, new), moves in groups.items():
             if old == "kernel":  # also those that have no partner yet, such as a fused one
@@ -191,23 +224,32 @@ class _Search:
         endings: list[object] = [(leaf, *segments[-length:]) for length in (1, 2, 4)]
         return [*endings, (leaf, None if shape is None else tuple(sorted(shape)))]
 
-    def _edited(self, edit: _Edit, names: Iterable[str]) -> dict[str, tuple[str, str]]:
-        """Each name that the edit applies to, with its new form and the segment that follows the edit."""
+    def _editor(self, edit: _Edit) -> Callable[[str], tuple[str, str]]:
+        """A function from a name to its edited form, and the segment that follows the edit."""
         sep = re.escape(self.sep)
         before = "".join((r"\d+" if part == "*" else re.escape(part)) + sep for part in edit.after)
         old, new = ("".join(part + self.sep for part in parts) for parts in (edit.old, edit.new))
         start = f"(?<![^{sep}])" if any(part != "*" for part in edit.after) else "^"
-        search, edited = re.compile(f"{start}({before}){re.escape(old)}([^{sep}]*)").search, {}
-        for name in names:
-            if old[:-1] in name and (match := search(name + self.sep)):
-                rest = (name + self.sep)[match.start(2) :]
-                edited[name] = (name[: match.end(1)] + new + rest)[:-1], "*" if match[2].isdecimal() else match[2]
+        search = re.compile(f"{start}({before}){re.escape(old)}([^{sep}]*)").search
+
+        def edited(name: str) -> tuple[str, str]:
+            ended = name + self.sep
+            if not (match := old in ended and search(ended)):
+                return name, ""
+            return (name[: match.end(1)] + new + ended[match.start(2) :])[:-1], "*" if match[2].isdecimal() else match[
+                2
+            ]
+
         return edited
+
+    def _edited(self, edit: _Edit, names: Iterable[str]) -> dict[str, str]:
+        editor = self._editor(edit)
+        return {name: new for name in names if (new := editor(name)[0]) != name}
 
     def _trial(self, edit: _Edit, sample: Sequence[str]) -> _Trial | None:
         edited = self._edited(edit, sample)
-        pairs = {name: to for name, (new, _) in edited.items() if (to := self.by_key.get(self._key(new)))}
-        if not pairs or 4 * sum(new in self.names for new, _ in edited.values()) > len(pairs):
+        pairs = {name: to for name, new in edited.items() if (to := self.by_key.get(self._key(new)))}
+        if not pairs or 4 * sum(new in self.names for new in edited.values()) > len(pairs):
             return None  # where the new names are taken, these tensors are a second copy
         fits = [self._fit(self.left[name], self.missing[to]) for name, to in pairs.items()]
         fitting, old, new = sum(map(bool, fits)), ".".join(edit.old), ".".join(edit.new)
@@ -258,7 +300,7 @@ class _Search:
         return all(sum(self._split(name)[0] == module for name in side) == len(pairs) for module, side in sides)
 
     def _step(self) -> bool:
-        left, missing = _by_kind(self.left), _by_kind(self.missing)
+        left, missing = self.ours.kinds, self.theirs.kinds
         ranked = self._proposals(_spread(left), missing).most_common(_MOST_EDITS + 1)
         cut = ranked.pop()[1] if len(ranked) > _MOST_EDITS else 0  # an edit this weak may have rivals beyond the cut
         sample = [name for names in _spread(left) for name in names[:_NAMES_A_KIND]]
@@ -284,18 +326,20 @@ class _Search:
         return False
 
     def _take(self, edit: _Edit, blind: bool = False) -> bool:
-        edited = self._edited(edit, self.left)
-        if not edit.old and not blind:  # an insertion applies only where it leads somewhere
-            useful = {following for new, following in edited.values() if self._key(new) in self.by_key}
-            edited = {name: entry for name, entry in edited.items() if entry[1] in useful}
         old, new, after = (self.sep.join(parts) for parts in (edit.old, edit.new, edit.after))
-        moves = {name: to for name, (to, _) in edited.items()}
+        editor, forms = self._editor(edit), self.ours.forms.spelling(old, new, after)
+        moves = forms.moves(lambda name: editor(name)[0])
+        if not edit.old and not blind:  # an insertion applies only where it leads somewhere
+            following = list(compress(forms.texts(lambda name: editor(name)[1]), map(moves.__contains__, forms.names)))
+            keys = Forms(moves.values()).rewritten(self._key)
+            useful = set(compress(following, map(self.by_key.__contains__, keys)))
+            moves = dict(compress(moves.items(), map(useful.__contains__, following)))
         return self._move("module" if old and new else "segments", old, new, moves, after)
 
     def _note_doubts(self, trials: Sequence[_Trial]) -> None:
         for trial in reversed(trials):
             if trial.fitting == len(trial.pairs):
-                for name, (new, _) in self._edited(trial.edit, self.left).items():
+                for name, new in self._edited(trial.edit, self.left).items():
                     if (to := self.by_key.get(self._key(new))) and to not in self.result.doubts.setdefault(name, []):
                         self.result.doubts[name].append(to)
 

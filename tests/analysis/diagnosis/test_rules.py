@@ -210,3 +210,7 @@ def test_whatever_is_wrong_every_misfit_is_listed_and_the_repair_runs(data):
         fixed = diagnosis.repair()
     if diagnosis.unrepaired().empty:
         assert dict(fixed.table["shape"]) == model
+
+
+def test_a_star_in_a_name_is_no_layer_number():
+    assert causes(wb.diagnose({"a*.x.w": (2,)}, {"b.y.bias": (3,)})) == {("unknown", "unknown")}

@@ -8,11 +8,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress, repeat
+from operator import ne
 from typing import Any, Literal, NamedTuple
 
-from workbench.analysis.diagnosis.expectation import Expected
-from workbench.analysis.diagnosis.patterns import fold
-from workbench.convert.alignment import shapes_of
+import msgspec
+import numpy as np
+
+from workbench.analysis.diagnosis.expectation import Expected, listed_shapes
+from workbench.analysis.diagnosis.patterns import by_kind, fold, kinds_of, of_kinds
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.scan import ExecutorLike
@@ -33,7 +37,7 @@ class Fusion(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """A call of a `Store` method, for some tensors."""
+    """A call of a `Store` method, for some tensors. A renaming has no items, and its mapping as the argument."""
 
     method: str
     items: Sequence[Item]
@@ -43,15 +47,14 @@ class Edit(NamedTuple):
     fusion: Fusion | None = None
 
 
-@dataclass(eq=False, slots=True)
-class Row:
+class Row(msgspec.Struct, eq=False):
     """One tensor, through all its names."""
 
     label: str  # the checkpoint's name for it, or else the model's
     name: str | None  # in the checkpoint
     found: Shape | None
     now: str | None  # on the worksheet; None once it was dropped, split or joined
-    causes: list["Cause"] = field(default_factory=list)
+    causes: tuple["Cause", ...] = ()
 
 
 @dataclass(eq=False)
@@ -79,17 +82,85 @@ class Change(NamedTuple):
         return self.ours, self.theirs
 
 
+def by_sizes(changes: Iterable[Change]) -> dict[tuple[int, int], list[Change]]:
+    groups: dict[tuple[int, int], list[Change]] = {}
+    for change in changes:
+        groups.setdefault(change.sizes, []).append(change)
+    return groups
+
+
+@dataclass(frozen=True)
+class _Names:
+    names: list[str]
+
+    @cached_property
+    def _kinds(self) -> dict[str, list[str]]:
+        return by_kind(self.names)
+
+    def like(self, pattern: re.Pattern[str] | None) -> list[str]:
+        return of_kinds(self._kinds, pattern) if pattern and self.names else self.names.copy()
+
+
+@dataclass(frozen=True)
+class _Unfit:
+    """What is left to explain. It is kept between changes to the worksheet, since every rule asks for it."""
+
+    extra: _Names
+    missing: _Names
+    mismatched: dict[str, tuple[Shape, Shape]]
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        groups: dict[tuple[str, Shape, Shape], list[str]] = {}
+        for kind, (name, shapes) in zip(kinds_of(self.mismatched), self.mismatched.items(), strict=True):
+            groups.setdefault((kind, *shapes), []).append(name)
+        return [
+            Change(kind, axis, a, b, theirs, names)
+            for (kind, ours, theirs), names in groups.items()
+            if len(ours) == len(theirs)
+            for axis, (a, b) in enumerate(zip(ours, theirs, strict=True))
+            if a != b and a and b
+        ]
+
+
+def _by_columns(found: Checkpoint, expected: object) -> _Unfit | None:
+    """What does not fit, where two checkpoints list the same names in the same order, so that none is looked up."""
+    if not isinstance(expected, Checkpoint) or found.absent or expected.absent:
+        return None
+    ours, theirs = found.listing, expected.listing
+    if ours.names.tolist() != theirs.names.tolist():
+        return None
+    rows = np.flatnonzero(ours.shapes != theirs.shapes).tolist()
+    return _Unfit(_Names([]), _Names([]), {ours.names[row]: (ours.shapes[row], theirs.shapes[row]) for row in rows})
+
+
 class Case:
     def __init__(
         self, found: Checkpoint, expected: Expected, unsized: Iterable[str] = (), executor: ExecutorLike = None
     ) -> None:
         self.found, self.expected, self.executor = found, expected, executor
-        self.stored: dict[str, Shape | None] = {**shapes_of(found.listing), **dict.fromkeys([*found.absent, *unsized])}
-        self.want, self.partial = expected.shapes, expected.partial
+        self.partial, self._unsized = expected.partial, unsized
         self.start_over()
+        self._known_unfit = _by_columns(found, expected.tensors)
+
+    # These three are made when a rule first needs them, which none does where all fits.
+
+    @cached_property
+    def stored(self) -> dict[str, Shape | None]:
+        shapes = listed_shapes(self.found)
+        shapes.update(dict.fromkeys(self._unsized))
+        return shapes
+
+    @cached_property
+    def have(self) -> dict[str, Shape | None]:
+        return self.stored.copy()
+
+    @cached_property
+    def want(self) -> Mapping[str, Shape | None]:
+        return self.expected.shapes
 
     def start_over(self) -> None:
-        self.have = dict(self.stored)
+        vars(self).pop("have", None)
         self.closed: set[str] = set()  # names that need no further explanation
         self.turned: set[str] = set()  # matrices known to be transposed, even if square
         self.doubts: dict[str, list[str]] = {}  # what a leftover name might be
@@ -97,16 +168,15 @@ class Case:
         self.edits: list[tuple[Cause, Edit]] = []
         self.rows: list[Row] = []
         self._row_of: dict[str, Row] = {}
-        self._kinds: dict[str, str] = {}
-        self._changes: list[Change] | None = None
+        self._known_unfit = None
 
     # What is left to explain
 
     def extra(self, pattern: re.Pattern[str] | None = None) -> list[str]:
-        return self._open([name for name in self.have if name not in self.want], pattern)
+        return self._unfit.extra.like(pattern)
 
     def missing(self, pattern: re.Pattern[str] | None = None) -> list[str]:
-        return self._open([name for name in self.want if name not in self.have], pattern)
+        return self._unfit.missing.like(pattern)
 
     def paired(self) -> dict[str, tuple[Shape, Shape]]:
         """Both shapes of each open tensor that both sides have."""
@@ -117,48 +187,46 @@ class Case:
             if ours is not None and (theirs := want.get(name)) is not None and name not in closed
         }
 
-    def mismatched(self) -> dict[str, tuple[Shape, Shape]]:
-        want = self.want
-        names = [name for name, ours in self.have.items() if want.get(name, ours) != ours and name not in self.closed]
-        return {
-            n: (ours, theirs) for n in names if (ours := self.have[n]) is not None and (theirs := want[n]) is not None
-        }
+    def mismatched(self) -> Mapping[str, tuple[Shape, Shape]]:
+        return self._unfit.mismatched
 
     def changes(self, pattern: re.Pattern[str] | None = None) -> list[Change]:
         """The differing axes of the tensors that have the right number of axes."""
-        if self._changes is None:
-            groups: dict[tuple[str, Shape, Shape], list[str]] = {}
-            for name, (ours, theirs) in self.mismatched().items():
-                groups.setdefault((self.kind(name), ours, theirs), []).append(name)
-            self._changes = [
-                Change(kind, axis, a, b, theirs, names)
-                for (kind, ours, theirs), names in groups.items()
-                if len(ours) == len(theirs)
-                for axis, (a, b) in enumerate(zip(ours, theirs, strict=True))
-                if a != b and a and b
-            ]
-        return [change for change in self._changes if pattern is None or pattern.search(change.kind)]
+        return [change for change in self._unfit.changes if pattern is None or pattern.search(change.kind)]
 
-    def _open(self, names: list[str], pattern: re.Pattern[str] | None) -> list[str]:
-        names = [name for name in names if name not in self.closed]
-        return names if pattern is None else self.like(names, pattern)
+    @property
+    def _unfit(self) -> _Unfit:
+        if self._known_unfit is None:
+            have, want = self.have, self.want
+            differing = list(compress(have, map(ne, have.values(), map(want.get, have, repeat(False)))))
+            extra = [name for name in differing if name not in want]
+            missing = [name for name in want if name not in have] if len(have) - len(extra) < len(want) else []
+            self._known_unfit = self._open(extra, missing, differing if len(extra) < len(differing) else ())
+        return self._known_unfit
+
+    def _open(self, extra: list[str], missing: list[str], differing: Iterable[str]) -> _Unfit:
+        have, want, closed = self.have, self.want, self.closed
+        mismatched = {
+            name: (ours, theirs)
+            for name in differing
+            if (ours := have[name]) is not None and (theirs := want.get(name)) is not None
+            if ours != theirs and name not in closed
+        }
+        sides = (_Names([name for name in names if name not in closed]) for names in (extra, missing))
+        return _Unfit(next(sides), next(sides), mismatched)
+
+    def _narrow(self) -> None:
+        """After a change that can only leave less to explain, the tensors that fitted need no second look."""
+        if unfit := self._known_unfit:
+            self._known_unfit = self._open(unfit.extra.names, unfit.missing.names, unfit.mismatched)
 
     def kind(self, name: str) -> str:
         """A name with * for each layer's or expert's number."""
-        return self._kinds.get(name) or self._kinds.setdefault(name, fold(name))
-
-    def by_kind(self, names: Iterable[str]) -> dict[str, list[str]]:
-        groups: dict[str, list[str]] = {}
-        for name in names:
-            groups.setdefault(self.kind(name), []).append(name)
-        return groups
-
-    def like(self, names: Iterable[str], pattern: re.Pattern[str]) -> list[str]:
-        return [name for kind, members in self.by_kind(names).items() if pattern.search(kind) for name in members]
+        return fold(name)
 
     @cached_property
     def wanted_kinds(self) -> dict[str, list[str]]:
-        return self.by_kind(self.want)
+        return by_kind(self.want)
 
     def stored_name(self, name: str) -> str | None:
         """What the checkpoint calls a tensor; None for one that an edit made."""
@@ -177,15 +245,24 @@ class Case:
     ) -> Cause:
         """A cause that may be one of several for its tensors. The same words given twice make one cause."""
         cause = self.causes.setdefault((name, verdict, evidence), Cause(name, verdict, evidence, advice, also))
+        self._add_to(cause, tensors)
+        return cause
+
+    def _add_to(self, cause: Cause, tensors: Iterable[str]) -> None:
+        row_of, stored, have = self._row_of, self.stored, self.have
+        before: tuple[Cause, ...] = ()
+        after: tuple[Cause, ...] = (cause,)  # shared by a run of rows
         for tensor in tensors:
-            if (row := self._row_of.get(tensor)) is None:
-                stored = tensor if tensor in self.stored and tensor in self.have else None
-                row = self._row_of[tensor] = Row(tensor, stored, self.stored[tensor] if stored else None, tensor)
+            if (row := row_of.get(tensor)) is None:
+                is_stored = tensor in stored and tensor in have
+                row = Row(tensor, tensor, stored[tensor], tensor) if is_stored else Row(tensor, None, None, tensor)
+                row_of[tensor] = row
                 self.rows.append(row)
             if cause not in row.causes:
-                row.causes.append(cause)
+                if row.causes is not before:
+                    before, after = row.causes, (*row.causes, cause)
+                row.causes = after
                 cause.rows.append(row)
-        return cause
 
     def close(
         self, name: str, verdict: Verdict, tensors: Iterable[str], evidence: str, advice: str, also: str = ""
@@ -193,7 +270,7 @@ class Case:
         """A cause that is the last word on its tensors."""
         names = list(tensors)
         self.closed.update(names)
-        self._changes = None
+        self._narrow()
         return self.report(name, verdict, names, evidence, advice, also)
 
     # Changing the worksheet
@@ -208,18 +285,17 @@ class Case:
         self._add_to(cause, shapes)
         self.have.update(shapes)
         self.edits.append((cause, edit))
-        self._changes = None
-
-    def _add_to(self, cause: Cause, names: Iterable[str]) -> None:
-        self.report(cause.name, cause.verdict, names, cause.evidence, cause.advice)
+        self._known_unfit = None
 
     def rename(self, cause: Cause, moves: Mapping[str, str], needs: str = "") -> None:
         self._add_to(cause, moves)
-        moved = [(new, self.have.pop(old), self._row_of.pop(old)) for old, new in moves.items()]
-        for new, shape, row in moved:
-            self.have[new], self._row_of[new], row.now = shape, row, new
-        self.edits.append((cause, Edit("rename", [((old,), (new,)) for old, new in moves.items()], needs=needs)))
-        self._changes = None
+        shapes, rows = list(map(self.have.pop, moves)), list(map(self._row_of.pop, moves))
+        self.have.update(zip(moves.values(), shapes, strict=True))
+        self._row_of.update(zip(moves.values(), rows, strict=True))
+        for row, new in zip(rows, moves.values(), strict=True):
+            row.now = new
+        self.edits.append((cause, Edit("rename", (), (moves,), needs=needs)))
+        self._known_unfit = None
 
     def edit(
         self, cause: Cause, method: str, names: Iterable[str], *args: Any, needs: str = "", **options: Any
@@ -229,8 +305,9 @@ class Case:
         self.edits.append((cause, Edit(method, items, args, options, needs)))
 
     def set_shapes(self, shapes: Mapping[str, Shape]) -> None:
+        """New shapes for tensors that are mismatched, or that fit with them."""
         self.have.update(shapes)
-        self._changes = None
+        self._narrow()
 
     def settle(self, changes: Iterable[Change]) -> list[str]:
         """Take these axes as explained, and give the names of their tensors."""
@@ -241,7 +318,7 @@ class Case:
                 shape = self.have[name] or ()
                 self.have[name] = (*shape[:axis], change.theirs, *shape[axis + 1 :])
             names += change.names
-        self._changes = None
+        self._narrow()
         return names
 
     # What the configs say

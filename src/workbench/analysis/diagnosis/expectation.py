@@ -2,9 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Annotated, Any, cast
+
+import msgspec
+import numpy as np
 
 from workbench.convert.alignment import shapes_of
 from workbench.core import dtypes, limits
@@ -14,11 +19,13 @@ from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
 from workbench.core.tiles import Shape
 
+_PlainShapes = dict[str, tuple[Annotated[int, msgspec.Meta(ge=0)], ...]]
+
 
 @dataclass(frozen=True, eq=False)
 class Expected:
     name: str
-    shapes: Mapping[str, Shape | None]  # None where an error names a tensor and gives no shape
+    tensors: Checkpoint | Mapping[str, Shape | None]  # None where an error names a tensor and gives no shape
     config: Mapping[str, Any] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
     ties: Sequence[Sequence[str]] | None = None  # groups of names for one tensor; None where that is not known
@@ -28,20 +35,29 @@ class Expected:
     partial: bool = False  # only the tensors that do not fit are known, as in an error
     cut_short: bool = False  # and the error was pasted without the end of a list
 
+    @cached_property
+    def shapes(self) -> Mapping[str, Shape | None]:
+        return listed_shapes(self.tensors) if isinstance(self.tensors, Checkpoint) else self.tensors
+
     def as_checkpoint(self) -> Checkpoint:
         """The config and metadata alone, for functions that read them from a checkpoint."""
         return Checkpoint(Listing.of({}), "shapes", self.metadata, self.config, name=self.name)
 
 
+def listed_shapes(checkpoint: Checkpoint) -> dict[str, Shape | None]:
+    """Each tensor's shape, and None for those of a missing shard."""
+    shapes = cast("dict[str, Shape | None]", shapes_of(checkpoint.listing))
+    shapes.update(dict.fromkeys(checkpoint.absent))
+    return shapes
+
+
 def from_checkpoint(checkpoint: Checkpoint, is_module: bool = False) -> Expected:
     listing, groups = checkpoint.listing, dict[object, list[str]]()
-    for name, tie in zip(listing.names.tolist(), listing.ties.tolist(), strict=True):
-        if tie is not None:
-            groups.setdefault(tie, []).append(name)
+    for row in np.flatnonzero(np.not_equal(listing.ties, None)).tolist():  # type: ignore[call-overload]
+        groups.setdefault(listing.ties[row], []).append(listing.names[row])
     ties = [names for names in groups.values() if len(names) > 1]
-    shapes = {**shapes_of(listing), **dict.fromkeys(checkpoint.absent)}
     return Expected(
-        checkpoint.name, shapes, checkpoint.config, checkpoint.metadata, ties if ties or is_module else None
+        checkpoint.name, checkpoint, checkpoint.config, checkpoint.metadata, ties if ties or is_module else None
     )
 
 
@@ -51,6 +67,8 @@ def is_shape(value: object) -> bool:
 
 def from_shapes(shapes: Mapping[str, Any], name: str = "the given shapes") -> Expected:
     limits.enforce(len(shapes), limits.TENSORS, "tensors", "The mapping of shapes")
+    with suppress(msgspec.ValidationError):  # arrays and NumPy's integers take the long way, as do mistakes
+        return Expected(name, msgspec.convert(shapes, _PlainShapes))
     plain = {}
     for key, value in shapes.items():
         shape = getattr(value, "shape", value)

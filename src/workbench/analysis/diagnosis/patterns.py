@@ -1,12 +1,15 @@
 """Few patterns for many names, so that a repair reads as a few lines. Each pattern is checked against every name."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from workbench.convert import wildcards
+from workbench.convert.name_forms import Forms
 from workbench.convert.name_matching import common_ends
 
 # A number that counts layers or experts. It starts with the digit and then looks back, which is much the faster.
+# The rules take such numbers out of names and put them in, so it covers less than a table's `module` column: a ResNet's
+# layer1 and layer2 are different modules here.
 INDEX = re.compile(r"[0-9](?:(?<![^./].)|(?<=layers_.)|(?<=layer_.)|(?<=blocks_.)|(?<=block_.))[0-9]*(?![^./])")
 _SEGMENT = re.compile(r"[./]|[^./]+")
 _GLOB_MARK = re.compile(r"[*?\[]")
@@ -16,6 +19,27 @@ _MOST_KINDS = 200  # past this, patterns save little and checking them is slow
 def fold(name: str, count: int = 0) -> str:
     """A name with * for its numbers, or for the first `count` of them."""
     return INDEX.sub("*", name, count)
+
+
+def kinds_of(names: Iterable[str]) -> list[str]:
+    """Each name, folded."""
+    return Forms(names).texts(fold)
+
+
+def by_kind(names: Iterable[str]) -> dict[str, list[str]]:
+    listed, groups = list(names), dict[str, list[str]]()
+    for kind, name in zip(kinds_of(listed) if listed else (), listed, strict=True):
+        groups.setdefault(kind, []).append(name)
+    return groups
+
+
+def like(names: Iterable[str], pattern: re.Pattern[str]) -> list[str]:
+    """The names in whose kind the pattern is found, kind by kind."""
+    return of_kinds(by_kind(names), pattern)
+
+
+def of_kinds(groups: Mapping[str, list[str]], pattern: re.Pattern[str]) -> list[str]:
+    return [name for kind, members in groups.items() if pattern.search(kind) for name in members]
 
 
 def _matches(pattern: str, names: Collection[str]) -> Iterator[re.Match[str]]:
@@ -51,11 +75,11 @@ def _selections(name: str) -> list[str]:
     )
 
 
-def for_renaming(moves: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
+def for_renaming(moves: Mapping[str, str], names: Sequence[str]) -> dict[str, str]:
     """A mapping with wildcards that makes exactly these moves among `names`."""
     kinds: dict[tuple[str, str], list[str]] = {}
-    for old, new in moves.items():
-        kinds.setdefault((fold(old), fold(new)), []).append(old)
+    for old, pair in zip(moves, zip(kinds_of(moves), kinds_of(moves.values()), strict=True), strict=True):
+        kinds.setdefault(pair, []).append(old)
     if len(kinds) > _MOST_KINDS or any("*" in name for name in names):
         return dict(moves)
     mapping: dict[str, str] = {}
@@ -77,15 +101,15 @@ def for_renaming(moves: Mapping[str, str], names: Collection[str]) -> dict[str, 
     return mapping
 
 
-def _renames_rightly(old: str, new: str, moves: Mapping[str, str], names: Collection[str], done: set[str]) -> list[str]:
+def _renames_rightly(old: str, new: str, moves: Mapping[str, str], names: Sequence[str], done: set[str]) -> list[str]:
     """The names that a pattern matches, if it moves each as wanted. Earlier patterns win those that are `done`."""
     if old.count("*") != new.count("*"):
         return []
-    matched, template = [], new.replace("%", "%%").replace("*", "%s")
-    for match in _matches(old, names):
-        if match.string not in done and moves.get(match.string) != template % match.groups():
+    matched = []
+    for row, renamed in wildcards.substitute(names, old, new).items():
+        if moves.get(name := names[row]) != renamed and name not in done:
             return []
-        matched.append(match.string)
+        matched.append(name)
     return matched
 
 

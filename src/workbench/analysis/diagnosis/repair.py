@@ -1,7 +1,9 @@
 """From the edits that the rules recorded to the few calls that a repair makes and shows."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from workbench.analysis.diagnosis import patterns
@@ -41,6 +43,22 @@ class Call(NamedTuple):
         return f"    .{self.method}(\n" + "".join(f"        {_wrapped(part)},\n" for part in parts) + "    )"
 
 
+class Rename(NamedTuple):
+    """A call of `rename`. Only its source needs the moves as a few patterns."""
+
+    moves: Mapping[str, str]
+    names: list[str]  # all that the store has by then
+
+    def run(self, store: Any) -> Any:
+        return store.rename(self.moves.get)
+
+    def source(self) -> str:
+        for old, new in "/.", "./":
+            if all(self.moves.get(name, name) == name.replace(old, new) for name in self.names):
+                return Call("rename", (re.escape(old), new), {}).source()
+        return Call("rename", (patterns.for_renaming(self.moves, self.names),), {}).source()
+
+
 def _wrapped(argument: str) -> str:
     return argument.replace('", "', '",\n         "') if len(argument) > _LINE - 8 else argument
 
@@ -56,7 +74,7 @@ def _literal(value: Any) -> str:
 
 
 class Plan(NamedTuple):
-    calls: list[Call]
+    calls: list[Call | Rename]
     left: list[Cause]  # those that remain, harmless ones aside
 
     def source(self) -> str:
@@ -67,27 +85,50 @@ class Plan(NamedTuple):
         return "\n".join(["fixed = (", "    store", *lines, ")"])
 
 
+@dataclass
+class _Draft:
+    names: dict[str, None]  # those that the store has after the calls
+    calls: list[Call | Rename] = field(default_factory=list)
+    held: set[str] = field(default_factory=set)  # tensors that no later edit may take, since one was left out
+
+    def hold(self, edit: Edit) -> None:
+        self.held.update(edit.args[0] if edit.method == "rename" else (n for taken, _ in edit.items for n in taken))
+
+    def add(self, edit: Edit) -> bool:
+        """Make as much of an edit as can be made, and say whether that was all of it."""
+        names, held = self.names, self.held
+        if edit.method == "rename":
+            moves = {old: new for old, new in edit.args[0].items() if old in names and old not in held}
+            if moves:
+                self.calls.append(Rename(moves, list(names)))
+                self._replace(moves, moves.values())
+            return len(moves) == len(edit.args[0])
+        items = [item for item in edit.items if all(name in names and name not in held for name in item[0])]
+        if items:
+            self.calls += _calls(edit._replace(items=items), names)
+            gone = (name for taken, _ in items for name in taken if edit.method != "tie")
+            self._replace(gone, (name for _, given in items for name in given))
+        return len(items) == len(edit.items)
+
+    def _replace(self, old: Iterable[str], new: Iterable[str]) -> None:
+        for name in old:
+            del self.names[name]
+        self.names.update(dict.fromkeys(new))
+
+
 def plan(case: Case, allow: Collection[str] | str = (), layout: Layout = None, heads: int | None = None) -> Plan:
     allowed = {allow} if isinstance(allow, str) else set(allow)
     if wrong := allowed - set(CHOICES):
         raise ArgumentError(f"allow= takes {', '.join(CHOICES)}, not {wrong.pop()!r}.")
     layouts = _stated_layouts(case, layout)
-    names, held = dict.fromkeys(case.stored), set[str]()
-    calls: list[Call] = []
-    mended: dict[Cause, bool] = {}
+    draft, mended = _Draft(dict.fromkeys(case.stored)), dict[Cause, bool]()
     for cause, recorded in case.edits:
         edit = _decided(recorded, layouts, heads) if not recorded.needs or recorded.needs in allowed else None
-        items = [item for item in recorded.items if edit and all(n in names and n not in held for n in item[0])]
-        mended[cause] = mended.get(cause, True) and len(items) == len(recorded.items)
         if not edit:
-            held.update(name for taken, _ in recorded.items for name in taken)
-        elif items:
-            calls += _calls(edit._replace(items=items), names)
-            for name in (name for taken, _ in items for name in taken if edit.method != "tie"):
-                del names[name]
-            names.update(dict.fromkeys(name for _, given in items for name in given))
+            draft.hold(recorded)
+        mended[cause] = bool(edit and draft.add(edit)) and mended.get(cause, True)
     left = [cause for cause in case.causes.values() if cause.verdict != "harmless" and not mended.get(cause)]
-    return Plan(calls, left)
+    return Plan(draft.calls, left)
 
 
 def _stated_layouts(case: Case, layout: Layout) -> Mapping[str, str]:
@@ -128,14 +169,6 @@ def _calls(edit: Edit, names: Collection[str]) -> Iterator[Call]:
         yield Call(method, args, options)
     elif method == "tie":
         yield Call(method, ({given[0]: taken[0] for taken, given in items},), options)
-    elif method == "rename":
-        moves = {taken[0]: given[0] for taken, given in items}
-        if all(moves.get(name, name) == name.replace("/", ".") for name in names):
-            yield Call(method, ("/", "."), options)
-        elif all(moves.get(name, name) == name.replace(".", "/") for name in names):
-            yield Call(method, (r"\.", "/"), options)
-        else:
-            yield Call(method, (patterns.for_renaming(moves, names),), options)
     elif method == "concat":
         for taken, given in patterns.for_group(items, names, 0 if options.get("stack") else None):
             yield Call(method, (taken[0] if len(taken) == 1 else taken, given[0]), options)

@@ -1,12 +1,19 @@
 """A solved case as tables."""
 
+from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 
+import numpy as np
 import pandas as pd
 
 from workbench.analysis.diagnosis.case import VERDICTS, Case, Cause, Row
+from workbench.analysis.diagnosis.patterns import kinds_of
 from workbench.core.listing import objects
 from workbench.core.names import NameParts
+from workbench.core.tiles import Shape
+
+_COLUMNS = pd.Index(["found", "expected", "cause", "verdict", "advice", "target"])
 
 
 def ranked_causes(case: Case) -> list[Cause]:
@@ -23,18 +30,34 @@ def causes_table(causes: Sequence[Cause]) -> pd.DataFrame:
 
 def tensors_table(case: Case, rows: Sequence[Row]) -> pd.DataFrame:
     """One row a tensor. One with several causes has them all, in order, and the worst of their verdicts."""
-    order = NameParts([row.label for row in rows]).order.tolist() if rows else []
-    rows = [rows[position] for position in order]
-    described = {causes: _described(causes) for causes in {tuple(row.causes) for row in rows}}
-    words = [described[tuple(row.causes)] for row in rows]
-    columns = {
-        "found": objects(row.found for row in rows),
-        "expected": objects(case.want.get(row.now) if row.now is not None else None for row in rows),
-        **{name: objects(entry[at] for entry in words) for at, name in enumerate(("cause", "verdict", "advice"))},
-        "target": objects(row.now if row.now in case.want else None for row in rows),
-    }
-    index = pd.Index(objects(row.label for row in rows), name="name")
-    return pd.DataFrame({name: pd.Series(column, index, object) for name, column in columns.items()}, index)
+    labels, found, now, causes = (list(map(attrgetter(key), rows)) for key in ("label", "found", "now", "causes"))
+    order = NameParts(labels).order if len(rows) > 1 else np.arange(len(rows))
+    numbers = {chain: number for number, chain in enumerate(dict.fromkeys(causes))}
+    words = np.array(list(map(_described, numbers)), object).reshape(-1, 3)
+    cells = np.empty((len(_COLUMNS), len(rows)), object)
+    cells[0], cells[1] = objects(found), objects(map(case.want.get, now))
+    cells[2:5] = words[np.fromiter(map(numbers.__getitem__, causes), np.intp)].T
+    cells[5] = objects([name if name in case.want else None for name in now])
+    index = pd.Index(objects(labels)[order], name="name")
+    return pd.DataFrame(cells.take(order, 1).T, index, _COLUMNS.copy(), dtype=object, copy=False)
+
+
+def folded_rows(case: Case, cause: Cause) -> list[tuple[str, Shape | None, Shape | None, str, int]]:
+    """A cause's tensors with the layers folded: the checkpoint's name and shape, the model's shape and name, a count.
+
+    A name that one side lacks is "".
+    """
+    want = case.want
+    ours = [row.name or "" for row in cause.rows]
+    theirs = [row.now if row.now is not None and row.now in want else "" for row in cause.rows]
+    found = map(attrgetter("found"), cause.rows)
+    keys = list(zip(kinds_of(ours), found, map(want.get, theirs), kinds_of(theirs), strict=True))
+    examples = dict(zip(keys, range(len(keys)), strict=True))
+    return [
+        (*key, count) if count > 1 else (ours[examples[key]], key[1], key[2], theirs[examples[key]], 1)
+        for key, count in Counter(keys).items()
+        if key[0] or key[3]
+    ]
 
 
 def _described(causes: Sequence[Cause]) -> tuple[str, str, str]:

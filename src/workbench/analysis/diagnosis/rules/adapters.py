@@ -2,14 +2,13 @@
 
 import re
 
-from workbench.analysis.diagnosis.case import Case, Change
+from workbench.analysis.diagnosis.case import Case, by_sizes
+from workbench.analysis.diagnosis.patterns import by_kind, like
 from workbench.convert.name_words import ADAPTER
 from workbench.core.text import plural
 
 _DOWN = re.compile(r"(?<![^./])(lora_(embedding_)?A|lora_down|lora[._]down|lora_a)(?![^./])")
 _UP = re.compile(r"(?<![^./])(lora_(embedding_)?B|lora_up|lora[._]up|lora_b)(?![^./])")
-
-
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.(?!weight$|bias$)[^.]+")
 
 
@@ -25,7 +24,7 @@ def adapter_name(case: Case) -> None:
 
 
 def _holds_only_adapter(case: Case) -> bool:
-    kinds = case.by_kind(case.have)
+    kinds = by_kind(case.have)
     in_blocks = [kind for kind in kinds if "*" in kind] or list(kinds)
     # An error shows that the base is absent only by listing it as missing.
     return (
@@ -48,7 +47,7 @@ def unmerged_adapter(case: Case) -> None:
             "Wrap the model with the same adapter config, or merge the adapter into its base weights, with PEFT's "
             "merge_and_unload or wb.lora.open(adapter).merge(base). Dropping these tensors loses the training.",
         )
-    elif missing and not case.like(case.have, ADAPTER):
+    elif missing and not like(case.have, ADAPTER):
         case.close(
             "adapter not saved",
             "data_missing",
@@ -79,13 +78,14 @@ def adapter_alone(case: Case) -> None:
 
 
 def rank(case: Case) -> None:
-    groups: dict[tuple[int, int], list[Change]] = {}
-    for pattern, axis in (_DOWN, 0), (_UP, 1):
-        for change in case.changes(pattern):
-            # MLX stores both halves the other way round.
-            if change.axis == (1 - axis if re.search(r"\.lora_[ab]$", change.kind) else axis):
-                groups.setdefault(change.sizes, []).append(change)
-    for (ours, theirs), changes in groups.items():
+    ranks = [
+        change
+        for pattern, axis in ((_DOWN, 0), (_UP, 1))
+        for change in case.changes(pattern)
+        # MLX stores both halves the other way round.
+        if change.axis == (1 - axis if re.search(r"\.lora_[ab]$", change.kind) else axis)
+    ]
+    for (ours, theirs), changes in by_sizes(ranks).items():
         case.report(
             "LoRA rank",
             "fix_config",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import permutations
 
 from workbench.analysis.diagnosis.case import Case
+from workbench.analysis.diagnosis.patterns import by_kind, fold, like
 from workbench.analysis.diagnosis.roles import ATTENTION, BLOCK, TABLE, module_of
 from workbench.core.text import plural, shape_text
 from workbench.core.tiles import Shape
@@ -43,6 +44,11 @@ def changed_convention(case: Case, name: str, target: str) -> bool:
     return {stored[-6:], target[-6:]} == {"kernel", "weight"}
 
 
+def _is_respelled(case: Case) -> bool:
+    """Whether any tensor can have changed its convention."""
+    return any(cause.name == "other spelling" for cause in case.causes.values())
+
+
 def _witnesses(case: Case) -> tuple[dict[str, bool], list[str]]:
     """Whether each oblong matrix is transposed, and the square matrices, about which their shapes say nothing."""
     paired, oblong, square = case.paired(), {}, []
@@ -62,16 +68,14 @@ def _witnesses(case: Case) -> tuple[dict[str, bool], list[str]]:
 
 def _layers_only(case: Case, oblong: Mapping[str, bool]) -> dict[str, bool]:
     """Tables are stored alike everywhere, so they say nothing about the convention."""
-    return {
-        name: oblong[name] for kind, names in case.by_kind(oblong).items() if not TABLE.search(kind) for name in names
-    }
+    return {name: oblong[name] for kind, names in by_kind(oblong).items() if not TABLE.search(kind) for name in names}
 
 
 def stores_transposed(case: Case) -> bool | None:
     """Whether the matrices in the blocks are transposed. None where that is not sure of attention."""
     votes = _layers_only(case, _witnesses(case)[0])
-    inside = {name: votes[name] for name in case.like(votes, BLOCK)} or votes
-    attention = [inside[name] for name in case.like(inside, ATTENTION)]
+    inside = {name: votes[name] for name in like(votes, BLOCK)} or votes
+    attention = [inside[name] for name in like(inside, ATTENTION)]
     if not any(attention or inside.values()):
         return False
     vouched = attention or (len(inside) < len(votes) and all(votes.values()))
@@ -79,15 +83,15 @@ def stores_transposed(case: Case) -> bool | None:
 
 
 def _unanimous(case: Case, votes: Mapping[str, bool]) -> bool:
-    return all(votes.values()) and len(votes) > 1 and (len(case.by_kind(votes)) > 1 or not case.like(votes, BLOCK))
+    return all(votes.values()) and len(votes) > 1 and (len(by_kind(votes)) > 1 or not like(votes, BLOCK))
 
 
 def transposed_matrices(case: Case) -> None:
-    if not (case.turned or case.mismatched() or any(cause.name == "other spelling" for cause in case.causes.values())):
+    if not (case.turned or _is_respelled(case) or any(a[::-1] == b for a, b in case.mismatched().values())):
         return
     oblong, square = _witnesses(case)
     turned = [name for name, is_turned in oblong.items() if is_turned]
-    square = [name for kind, names in case.by_kind(square).items() if not TABLE.search(kind) for name in names]
+    square = [name for kind, names in by_kind(square).items() if not TABLE.search(kind) for name in names]
     silent, doubtful = _judge_squares(case, _layers_only(case, oblong), square)
     if turned or silent:
         evidence = "One side stores a layer's matrix as (out, in), as torch's Linear does, and the other as (in, out)"
@@ -125,7 +129,7 @@ def _judge_squares(case: Case, votes: Mapping[str, bool], square: Iterable[str])
 
     Attention and the MLP may be built of different layers, so neither vouches for the other.
     """
-    in_blocks, in_attention = set(case.like(votes, BLOCK)), set(case.like(votes, ATTENTION))
+    in_blocks, in_attention = set(like(votes, BLOCK)), set(like(votes, ATTENTION))
     regions = {region: {n: v for n, v in votes.items() if (n in in_blocks) == region} for region in (True, False)}
     everywhere = all(regions.values()) and all(votes.values())
     agreed = {region: _unanimous(case, members) for region, members in regions.items()}
@@ -137,7 +141,7 @@ def _judge_squares(case: Case, votes: Mapping[str, bool], square: Iterable[str])
     for name, vote in votes.items():
         siblings.setdefault(module_of(module_of(name)), []).append(vote)
     silent, doubtful = [], []
-    for kind, names in case.by_kind(square).items():
+    for kind, names in by_kind(square).items():
         region = bool(BLOCK.search(kind))
         certain = everywhere or (agreed[region] and (region, bool(ATTENTION.search(kind))) in witnessed)
         for name in names:
@@ -153,18 +157,11 @@ def _judge_squares(case: Case, votes: Mapping[str, bool], square: Iterable[str])
 
 def _conventions(rank: int) -> dict[Shape, str]:
     space = tuple(range(rank - 2))
+    to_torch, to_flax = (rank - 1, rank - 2, *space), (*(a + 2 for a in space), 1, 0)
     return {
-        (
-            rank - 1,
-            rank - 2,
-            *space,
-        ): "The checkpoint's kernels are (…, in, out), as in Flax; the model's (out, in, …).",
+        to_torch: "The checkpoint's kernels are (…, in, out), as in Flax; the model's (out, in, …).",
         (0, rank - 1, *(a + 1 for a in space)): "The checkpoint has the channels last, as MLX does; the model second.",
-        (
-            *(a + 2 for a in space),
-            1,
-            0,
-        ): "The model's kernels are (…, in, out), as in Flax; the checkpoint's (out, in, …).",
+        to_flax: "The model's kernels are (…, in, out), as in Flax; the checkpoint's (out, in, …).",
         (0, *(a + 2 for a in space), 1): "The model has the channels last, as MLX does; the checkpoint second.",
     } | ({(0, 2, 1): "The last two axes are swapped."} if rank == 3 else {})
 
@@ -179,7 +176,7 @@ def transposed_kernels(case: Case) -> None:
     for name, (ours, theirs) in case.mismatched().items():
         if 2 < len(ours) < 7 and sorted(ours) == sorted(theirs):
             by_rank.setdefault(len(ours), {})[name] = ours, theirs
-    for name, (ours, theirs) in case.paired().items() if case.edits else ():
+    for name, (ours, theirs) in case.paired().items() if _is_respelled(case) else ():
         if 2 < len(ours) < 7 and len({*ours, *theirs}) == 1 and ours == theirs and changed_convention(case, name, name):
             by_rank.setdefault(len(ours), {})[name] = ours, theirs
     for rank, pairs in by_rank.items():
@@ -196,7 +193,7 @@ def transposed_kernels(case: Case) -> None:
             continue
         order = orders[0]
         fitting_already = {n: a for n, (a, b) in case.paired().items() if a == b and len(a) == rank and 1 not in a[:2]}
-        layers = [name for name in fitting_already if not TABLE.search(case.kind(name))]
+        layers = [name for name in fitting_already if not TABLE.search(fold(name))]
         silent = [name for name in layers if _ordered(fitting_already[name], order) == fitting_already[name]]
         names = list(dict.fromkeys([*pairs, *(silent if len(silent) == len(layers) else ())]))
         evidence = f"{found} is {wanted} with its axes in the order {order}. {known.get(order, '')}".strip()

@@ -3,6 +3,7 @@
 import re
 
 from workbench.analysis.diagnosis.case import Case
+from workbench.analysis.diagnosis.patterns import by_kind
 from workbench.convert.name_words import SIDE_COPY
 from workbench.core.text import plural, some
 
@@ -41,7 +42,7 @@ def buffers(case: Case) -> None:
         (missing, "The model keeps its own. Load with strict=False if these are all that is missing."),
     ):
         if names:
-            ends = some(dict.fromkeys(".".join(kind.split(".")[-2:]) for kind in case.by_kind(names)), 3)
+            ends = some(dict.fromkeys(".".join(kind.split(".")[-2:]) for kind in by_kind(names)), 3)
             owner = "checkpoint" if names is extra else "model"
             evidence = f"Only the {owner} lists {ends}: indexes, masks or counters that a model works out, not learns."
             cause = case.close("buffer", "harmless", names, evidence, advice)
@@ -65,7 +66,7 @@ def second_copy(case: Case) -> None:
     """The model's tensors once more, under a prefix."""
     copies: dict[str, list[str]] = {}
     extra = case.extra() if not case.partial else []
-    for names in case.by_kind(extra).values():
+    for names in by_kind(extra).values():
         cuts = [match.end() for match in re.finditer("[./]", names[0])]
         if cut := next((at for at in cuts if names[0][at:] in case.want and names[0][at:] in case.have), None):
             copies.setdefault(names[0][:cut], []).extend(names)
@@ -88,7 +89,7 @@ def second_copy(case: Case) -> None:
 
 def training_state(case: Case) -> None:
     if names := case.extra(_TRAINING):
-        roots = some(dict.fromkeys(re.split("[./]", kind)[0] for kind in case.by_kind(names)), 4)
+        roots = some(dict.fromkeys(re.split("[./]", kind)[0] for kind in by_kind(names)), 4)
         advice = "It is needed only to resume training."
         case.edit(
             case.close("training state", "harmless", names, f"{roots} is no part of a model.", advice), "drop", names

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from workbench.analysis.diagnosis import roles
 from workbench.analysis.diagnosis.case import NEVER, Case, Cause, Edit, Fusion
+from workbench.analysis.diagnosis.patterns import like
 from workbench.analysis.diagnosis.rules import axes, regrouping
 from workbench.core.tiles import Shape
 
@@ -40,7 +41,7 @@ class _Group(NamedTuple):
 
 
 def _groups(case: Case, fused: Sequence[str], apart: Collection[str]) -> Iterator[_Group]:
-    for name in case.like(fused, _FUSED) if apart else ():
+    for name in like(fused, _FUSED) if apart else ():
         match = _FUSED.match(name)
         assert match
         family, before, after = "qkv" if match["qkv"] else "gate_up", match["before"], match["after"].replace("_", ".")

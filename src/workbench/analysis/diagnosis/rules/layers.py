@@ -4,6 +4,7 @@ import re
 
 from workbench.analysis.diagnosis import roles
 from workbench.analysis.diagnosis.case import Case, Change
+from workbench.analysis.diagnosis.patterns import by_kind, like, of_kinds
 from workbench.core.text import plural, shape_text, some
 
 _WEIGHT_NORM = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
@@ -123,8 +124,8 @@ def _lone(case: Case) -> list[Change]:
 
 def inputs(case: Case) -> None:
     """Only the layer that reads the input sees its size."""
-    first = roles.module_of(next(iter(case.want), "")) if not case.partial else None
     for change in _lone(case):
+        first = None if case.partial else roles.module_of(next(iter(case.want)))
         ours, theirs = change.sizes
         if change.axis != 1:
             continue
@@ -147,7 +148,7 @@ def inputs(case: Case) -> None:
 
 
 def kernel_size(case: Case) -> None:
-    for kind, names in case.by_kind(case.mismatched()).items():
+    for kind, names in by_kind(case.mismatched()).items():
         ours, theirs = case.have[names[0]] or (), case.want[names[0]] or ()
         if not (kind.endswith("weight") and len(ours) == len(theirs) > 2 and ours[:2] == theirs[:2]):
             continue
@@ -172,7 +173,7 @@ def small_tables(case: Case) -> None:
 def optional_parts(case: Case) -> None:
     for pattern, cause, advice in _OPTIONAL:
         sides = _sides(case, pattern)
-        if len(sides) == 1 and len(sides[0][1]) == len(case.like(case.have, pattern) + case.like(case.want, pattern)):
+        if len(sides) == 1 and len(sides[0][1]) == len(like(case.have, pattern) + of_kinds(case.wanted_kinds, pattern)):
             owner, names = sides[0]
             others = case.extra() if owner == "checkpoint" else case.missing()
             if owner == "checkpoint" or len(others) == len(names):  # else more was lost than these

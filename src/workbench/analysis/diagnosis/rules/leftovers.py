@@ -5,6 +5,7 @@ from collections import Counter
 from math import prod
 
 from workbench.analysis.diagnosis.case import Case
+from workbench.analysis.diagnosis.patterns import by_kind
 from workbench.analysis.diagnosis.roles import BLOCK, HEAD, LM_HEAD, module_of
 from workbench.convert.name_words import TASK_HEAD
 from workbench.core.text import plural, some
@@ -21,7 +22,7 @@ def another_architecture(case: Case) -> None:
     extra, missing = case.extra(), case.missing()
     if len(extra) < 8 or len(missing) < 8 or case.expected.cut_short:
         return
-    if case.partial and min(len(case.by_kind(extra)), len(case.by_kind(missing))) < 12:
+    if case.partial and min(len(by_kind(extra)), len(by_kind(missing))) < 12:
         return  # an error does not show how much fits
     types = [side.config.get("model_type") for side in (case.found, case.expected)]
     two_types = all(types) and types[0] != types[1]
@@ -75,7 +76,7 @@ def perhaps_renamed(case: Case) -> None:
 
 def _heads(case: Case, names: list[str]) -> list[str]:
     patterns = TASK_HEAD, HEAD, LM_HEAD
-    kinds = case.by_kind(names) if _shares_tensors(case) else {}
+    kinds = by_kind(names) if _shares_tensors(case) else {}
     found = [
         name
         for kind in kinds
@@ -104,13 +105,13 @@ def heads(case: Case) -> None:
 def biases(case: Case) -> None:
     """Biases on one side only, in every layer."""
     for owner, names in ("checkpoint", case.extra(_BIAS)), ("model", case.missing(_BIAS)):
-        side = case.by_kind(case.have if owner == "checkpoint" else case.want) if names else {}
+        side = by_kind(case.have if owner == "checkpoint" else case.want) if names else {}
         extra = set(case.extra() + case.missing()) if names else set()
-        kinds = [kind for kind, members in case.by_kind(names).items() if len(members) == len(side[kind])]
+        kinds = [kind for kind, members in by_kind(names).items() if len(members) == len(side[kind])]
         names = [name for kind in kinds for name in side[kind] if name[:-4] + "weight" not in extra]
         names = [name for name in names if case.partial or name[:-4] + "weight" in case.want]
         if len(names) > 1 or (names and owner == "checkpoint"):
-            evidence = f"Only the {owner} has a bias in {some((module_of(kind) for kind in case.by_kind(names)), 3)}."
+            evidence = f"Only the {owner} has a bias in {some((module_of(kind) for kind in by_kind(names)), 3)}."
             advice = f"Set attention_bias, mlp_bias or the like to {'true' if owner == 'checkpoint' else 'false'}."
             also = (
                 "Or it is another architecture, as Qwen2 is beside Llama. The config saved with the weights settles it."

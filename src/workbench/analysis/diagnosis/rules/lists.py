@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from workbench.analysis.diagnosis.case import Case, Change, Verdict
-from workbench.analysis.diagnosis.patterns import INDEX
+from workbench.analysis.diagnosis.case import Case, Verdict, by_sizes
+from workbench.analysis.diagnosis.patterns import INDEX, by_kind, fold
 from workbench.analysis.diagnosis.roles import BLOCK, EXPERTS_KEYS, LAYERS_KEYS, LM_HEAD, NORM
+from workbench.convert.name_forms import Forms
 from workbench.core.text import plural, some
 
 Members = dict[int, list[str]]
@@ -15,14 +16,17 @@ _ROUTED = re.compile(r"experts[./]|(?<![^./])(gate|router|ffn_gate_inp)[./]|_exp
 def _lists(names: Iterable[str]) -> dict[str, Members]:
     """The names under each number of each list, by the text before the number."""
     lists: dict[str, Members] = {}
-    for name in names:
-        for match in INDEX.finditer(name):
-            lists.setdefault(name[: match.start()], {}).setdefault(int(match[0]), []).append(name)
+    forms = Forms(names)
+    for name, spans in zip(forms.names, forms.each(lambda name: [m.span() for m in INDEX.finditer(name)]), strict=True):
+        for start, end in spans:
+            lists.setdefault(name[:start], {}).setdefault(int(name[start:end]), []).append(name)
     return lists
 
 
 def renumbered(case: Case) -> None:
     if case.partial or not case.extra() or not case.missing() or len(case.have) > 2 * len(case.want):
+        return
+    if not any(map(INDEX.search, case.missing())):
         return
     theirs = _lists(case.want)
     for start in sorted(theirs, key=len):
@@ -67,7 +71,7 @@ def _moved(case: Case, start: str, theirs: dict[str, Members]) -> bool:
 
 
 def other_length(case: Case) -> None:
-    if not case.extra() and not case.missing():
+    if not any(map(INDEX.search, [*case.extra(), *case.missing()])):
         return
     ours, theirs = _lists(case.have), _lists(case.want)
     for start in sorted(ours.keys() | theirs.keys(), key=lambda start: (len(start), start)):
@@ -80,7 +84,7 @@ def other_length(case: Case) -> None:
         noun = "expert" if "expert" in start.rstrip("./").rpartition(".")[2] else "layer"
         numbers, kept = sorted(more or fewer), want if more else have
         named = noun == "expert" or BLOCK.search(start + "*")
-        alike = not kept or not case.by_kind(names).keys().isdisjoint(case.by_kind(kept[max(kept)]))
+        alike = not kept or not by_kind(names).keys().isdisjoint(by_kind(kept[max(kept)]))
         if not (named or (alike and not case.partial)) or (case.partial and (not numbers[0] or len(names) < 2)):
             continue
         shorter = numbers[0] if case.partial else len(kept)
@@ -88,7 +92,7 @@ def other_length(case: Case) -> None:
             counts = (shorter + len(numbers), shorter) if more else (shorter, shorter + len(numbers))
             _report_length(case, start, noun, names, *counts)
         elif fewer and named and not case.partial:
-            evidence = f"The checkpoint has no {noun} {some(numbers)} in {case.kind(start + '0')!r}, and has others."
+            evidence = f"The checkpoint has no {noun} {some(numbers)} in {fold(start + '0')!r}, and has others."
             advice = "A shard, or another pipeline or expert-parallel rank, holds them. Open all the files together."
             case.close(f"missing {noun}s", "data_missing", names, evidence, advice)
 
@@ -104,15 +108,13 @@ def _layer_keys(start: str) -> tuple[str, ...]:
 
 def _report_length(case: Case, start: str, noun: str, names: list[str], ours: int, theirs: int) -> None:
     keys = EXPERTS_KEYS if noun == "expert" else _layer_keys(start)
-    evidence = (
-        f"The checkpoint has {plural(ours, noun)} in {case.kind(start + '0')!r}; the model was built with {theirs:,}."
-    )
+    evidence = f"The checkpoint has {plural(ours, noun)} in {fold(start + '0')!r}; the model was built with {theirs:,}."
     usual = LAYERS_KEYS[0] if LAYERS_KEYS[0] in keys else keys[0]
     advice, also = f"Set {case.key_for(theirs, keys, usual)} to {ours}.", ""
     verdict: Verdict = "fix_config"
     if ours < theirs and (saved := case.saved_setting(*keys)) != ours:
         # The last shard holds the last layers together with the final norm.
-        tail = [name for name in case.missing(NORM) if "*" not in case.kind(name) and not LM_HEAD.search(name)]
+        tail = [name for name in case.missing(NORM) if "*" not in fold(name) and not LM_HEAD.search(name)]
         if tail or saved == theirs:
             why = f"It also lacks {some(tail, 2)}." if tail else f"Its own config says {theirs:,} too."
             verdict, evidence, names = "data_missing", f"{evidence} {why}", names + tail
@@ -126,13 +128,13 @@ def _report_length(case: Case, start: str, noun: str, names: list[str], ours: in
 
 def expert_count(case: Case) -> None:
     """The axis that counts the experts, in stacked weights and in the router."""
-    groups: dict[tuple[int, int], list[Change]] = {}
-    for change in case.changes(_ROUTED):
-        stacked = "exp" in change.kind
-        if change.axis == 0 and (not stacked or (len(change.shape) == 3 or change.kind.endswith("_bias"))):
-            groups.setdefault(change.sizes, []).append(change)
+    counts = [
+        change
+        for change in case.changes(_ROUTED)
+        if change.axis == 0 and ("exp" not in change.kind or len(change.shape) == 3 or change.kind.endswith("_bias"))
+    ]
     earlier = next((cause for cause in case.causes.values() if cause.name == "number of experts"), None)
-    for (ours, theirs), changes in groups.items():
+    for (ours, theirs), changes in by_sizes(counts).items():
         if earlier and f"has {plural(ours, 'expert')} " in earlier.evidence:
             case.report(earlier.name, earlier.verdict, case.settle(changes), earlier.evidence, earlier.advice)
         elif any(len(change.shape) == 3 for change in changes):

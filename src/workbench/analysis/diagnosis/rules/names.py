@@ -12,8 +12,13 @@ _BARE_CONTAINER = re.compile(rf"{_CONTAINER.pattern}|model|module|net|network")
 
 
 def learned_renamings(case: Case) -> None:
-    have = {name: shape for name, shape in case.have.items() if name not in case.closed}
-    want = {name: shape for name, shape in case.want.items() if name not in case.closed}
+    case.doubts = {}
+    if not case.extra() or not case.missing():
+        return
+    have, want = (
+        {name: shape for name, shape in side.items() if name not in case.closed} if case.closed else side
+        for side in (case.have, case.want)
+    )
     matching = match_names(have, want, bold=True)
     case.doubts = matching.doubts
     for renaming in matching.renamings:
@@ -49,9 +54,8 @@ def _explained(renaming: Renaming) -> tuple[str, str, str]:
         source = " PEFT adds it."
     if old and after == "" and _CONTAINER.fullmatch(re.split("[./]", old)[0]):
         return "nested", f"The weights lie inside the checkpoint, under {old!r}.", "Take that part out."
-    if after == "" or (
-        after is None and all(WRAPPERS.keys() >= set(name.partition(old)[0].split(".")[:-1]) for name in moves)
-    ):
+    starts = {name.partition(old)[0] for name in moves} if after is None else ()
+    if not after and all(WRAPPERS.keys() >= set(start.split(".")[:-1]) for start in starts):
         return (
             "prefix",
             f"The {owner}'s names start with {segments!r}, and the {other}'s do not.{source}",

@@ -4,6 +4,7 @@ import re
 from math import prod
 
 from workbench.analysis.diagnosis.case import NEVER, Case, Edit, Verdict
+from workbench.analysis.diagnosis.patterns import by_kind
 from workbench.analysis.diagnosis.roles import module_of
 from workbench.convert.packed import dequantize, detect
 from workbench.core.errors import WorkbenchError
@@ -68,7 +69,7 @@ def packed_names(case: Case) -> None:
         (case.extra(_STATE), "checkpoint", _IN_CHECKPOINT),
         (case.missing(_STATE), "model", _IN_MODEL),
     ):
-        ends = sorted({match[1] for kind in case.by_kind(names) if (match := _STATE.search(kind))})
+        ends = sorted({match[1] for kind in by_kind(names) if (match := _STATE.search(kind))})
         other_side = case.want if owner == "checkpoint" else case.have
         weights = {_STATE.sub(".weight", name) for name in names}
         if any(map(_SURE_STATE.match, ends)) and (case.partial or any(name in other_side for name in weights)):

@@ -9,6 +9,7 @@ from math import prod
 from workbench.analysis.check import zero3_placeholders
 from workbench.analysis.diagnosis import roles
 from workbench.analysis.diagnosis.case import Case, Change
+from workbench.analysis.diagnosis.patterns import by_kind, fold
 from workbench.core.text import plural, shape_text
 from workbench.core.tiles import Shape
 
@@ -28,7 +29,7 @@ def _flat_sums(case: Case, name: str, shape: Shape) -> Iterator[list[int]]:
     size = prod(shape)
     yield [size]
     outside = [names[0] for kind, names in case.wanted_kinds.items() if "*" not in kind and names[0] != name]
-    sizes = [prod(case.want[other] or ()) for other in outside[:8] if "*" not in case.kind(name)]
+    sizes = [prod(case.want[other] or ()) for other in outside[:8] if "*" not in fold(name)]
     for count in (1, 2, 3):
         yield from ([size, *others] for others in combinations(sizes, count))
     yield [size, shape[-1]]
@@ -54,7 +55,7 @@ def flat_slice(case: Case) -> None:
     }
     empty = [name for name, (ours, _) in mismatched.items() if ours == (0,)]
     parts = {name: sizes for name, sizes in flat.items() if sizes[0] != prod(sizes[1])}
-    firsts = [names[0] for names in case.by_kind(parts).values()][:100]
+    firsts = [names[0] for names in by_kind(parts).values()][:100]
     evidence = next(filter(None, (_as_share(case, name, *parts[name]) for name in firsts)), None)
     if not evidence and parts and empty:
         evidence = "Some matrices are flat and cut short, and others empty, as in one rank's part of an FSDP model."
@@ -79,7 +80,8 @@ def flat_slice(case: Case) -> None:
 def placeholders(case: Case) -> None:
     listing = case.found.listing
     stored = set(listing.names[zero3_placeholders(listing)].tolist())
-    empty = [name for name, shape in case.have.items() if shape == (0,) and name not in case.closed]
+    shapes = case.have if case.edits or not listing.params.all() else {}
+    empty = [name for name, shape in shapes.items() if shape == (0,) and name not in case.closed]
     wanted = [name for name in empty if name in case.want and 0 not in (case.want[name] or ())]
     names = [name for name in empty if case.stored_name(name) in stored and case.want.get(name) != (0,)]
     if names or len(wanted) > 1:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from workbench.analysis.diagnosis.case import Case, Cause, Edit
+from workbench.analysis.diagnosis.patterns import INDEX, by_kind
 from workbench.analysis.diagnosis.roles import BLOCK
 from workbench.analysis.diagnosis.rules import regrouping
 from workbench.core.tiles import Shape
@@ -27,11 +28,11 @@ def _fused_name(name: str) -> str:
     return name.replace("gate_proj", "gate_up_proj") if "gate_proj" in name else name.replace("up_proj", "gate_up_proj")
 
 
-def _stacks(case: Case, singles: list[str], stacks: Collection[str]) -> dict[str, dict[int, str]]:
+def _stacks(singles: list[str], stacks: Collection[str]) -> dict[str, dict[int, str]]:
     """For each name that a stack has, or will have once gate and up are apart, the single tensors in it."""
     found: dict[str, dict[int, str]] = {}
-    for kind, names in case.by_kind(singles).items() if stacks else ():
-        for position in reversed(range(kind.count("*"))):
+    for names in by_kind(singles).values() if stacks else ():
+        for position in reversed(range(len(INDEX.findall(names[0])))):
             options = list(_spellings(regrouping.without_number(names[0], position)[0]))
             exact = [n for n, option in enumerate(options) if option in stacks]
             if fitting := exact or [n for n, option in enumerate(options) if _fused_name(option) in stacks]:
@@ -87,7 +88,7 @@ def stacked_blocks(case: Case) -> None:
 def stacked_in_model(case: Case) -> None:
     missing = set(case.missing())
     batches: dict[tuple[Cause, int], dict[str, list[str]]] = {}
-    for target, members in _stacks(case, case.extra(), missing).items():
+    for target, members in _stacks(case.extra(), missing).items():
         names = [members[number] for number in range(len(members))]
         axis = _axis(case.want.get(target), case.have[names[0]], len(names))
         wanted = target in missing or (_fused_name(target) in missing and target not in case.have)
@@ -101,7 +102,7 @@ def stacked_in_checkpoint(case: Case) -> None:
     extra = set(case.extra())
     batches: dict[tuple[Cause, int], dict[str, Mapping[str, Shape | None]]] = {}
     seen = set()
-    for name, members in _stacks(case, case.missing(), extra).items():
+    for name, members in _stacks(case.missing(), extra).items():
         source = name if name in extra else _fused_name(name)
         shape = case.have.get(source)
         axis = _axis(shape, case.want[members[0]], len(members))

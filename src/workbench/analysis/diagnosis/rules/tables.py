@@ -4,7 +4,8 @@ import re
 from math import isqrt
 
 from workbench.analysis.diagnosis import roles
-from workbench.analysis.diagnosis.case import Case, Cause, Change
+from workbench.analysis.diagnosis.case import Case, Cause, Change, by_sizes
+from workbench.analysis.diagnosis.patterns import of_kinds
 from workbench.analysis.diagnosis.rules.regrouping import on_axis
 from workbench.core.errors import WorkbenchError
 from workbench.core.text import plural
@@ -39,11 +40,8 @@ def _offer_resize(case: Case, cause: Cause, changes: list[Change]) -> None:
 
 
 def vocabulary(case: Case) -> None:
-    groups: dict[tuple[int, int], list[Change]] = {}
-    for change in case.changes(_VOCABULARY):
-        if change.axis == _row_axis(change) and len(change.shape) < 3:
-            groups.setdefault(change.sizes, []).append(change)
-    for (ours, theirs), changes in groups.items():
+    by_rows = (c for c in case.changes(_VOCABULARY) if c.axis == _row_axis(c) and len(c.shape) < 3)
+    for (ours, theirs), changes in by_sizes(by_rows).items():
         if any(roles.TOKENS.search(c.kind) or (case.partial and "lm_head" in c.kind) for c in changes):
             changes += [  # an output layer under any name
                 c
@@ -109,7 +107,9 @@ def spare_rows(case: Case) -> None:
         return
     rows = case.setting("vocab_size")
     tables = [
-        name for name in case.like(case.want, roles.TOKENS) if rows and (case.have.get(name) or ())[:1] == rows[1:]
+        name
+        for name in of_kinds(case.wanted_kinds, roles.TOKENS)
+        if rows and (case.have.get(name) or ())[:1] == rows[1:]
     ]
     if rows and tables and (tokens := _count_tokens(case)) and 0 < rows[1] - tokens < rows[1] // 8:
         evidence = (
@@ -189,11 +189,8 @@ def _position_table(case: Case, change: Change, might_be_grid: bool) -> None:
 def class_count(case: Case) -> None:
     """The outputs of a last layer: no other layer takes that size as its input."""
     changes = case.changes()
-    last = roles.module_of(next(reversed(list(case.want)), ""))
-    groups: dict[tuple[int, int], list[Change]] = {}
-    for change in changes:
-        groups.setdefault(change.sizes, []).append(change)
-    for (ours, theirs), group in groups.items():
+    last = roles.module_of(list(case.want)[-1]) if changes else ""
+    for (ours, theirs), group in by_sizes(changes).items():
         modules = {roles.module_of(name) for change in group for name in change.names}
         is_last = modules == {last} and "lm_head" not in last and not case.extra()
         if case.partial:  # every layer that took these outputs would be in the error too

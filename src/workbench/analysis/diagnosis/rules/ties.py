@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.analysis.diagnosis.case import Case, Edit
+from workbench.analysis.diagnosis.patterns import like, of_kinds
 from workbench.analysis.diagnosis.roles import LM_HEAD, TOKENS
 from workbench.core.scan import Job, scan
 from workbench.core.text import number
@@ -17,7 +18,7 @@ _SETTING = "tie_word_embeddings"
 def _table_for(case: Case, head: str) -> str | None:
     """The token table that an output head could be tied to."""
     shape = case.have.get(head) or case.want.get(head)
-    tables = [name for name in case.like(case.have, TOKENS) if name in case.want and name != head]
+    tables = [name for name in like(case.have, TOKENS) if name in case.want and name != head]
     tables = [name for name in tables if shape and len(shape) == 2 and shape in (case.have[name], case.want[name])]
     return max(tables, key=lambda name: "decoder" in name, default=None)
 
@@ -35,13 +36,15 @@ def _tie(case: Case, copies: dict[str, str], model_ties: bool, reason: str) -> N
 
 def stored_once(case: Case) -> None:
     missing, expected = set(case.missing()), case.expected
+    if not missing:
+        return
     copies: dict[str, str] = {}
     for group in expected.ties or ():
         if stored := next((name for name in group if name in case.have and name not in case.closed), None):
             copies |= {name: stored for name in group if name in missing}
     if copies:
         _tie(case, copies, True, "The model ties them.")
-    shared = next((name for name in case.have if name.split(".")[-2:] == ["shared", "weight"]), None)
+    shared = next((name for name in case.have if "shared.w" in name and f".{name}".endswith(".shared.weight")), None)
     if shared and expected.ties is None:  # T5, BART and their kin
         stacks = [
             f"{shared.removesuffix('shared.weight')}{stack}.embed_tokens.weight" for stack in ("encoder", "decoder")
@@ -103,7 +106,7 @@ def stored_twice(case: Case) -> None:
     pairs = [(group[0], name) for group in groups for name in group[1:]]
     heads = case.extra(LM_HEAD)
     if case.expected.ties is None and case.expected.config.get(_SETTING):
-        heads += [name for name in case.like(case.want, LM_HEAD) if name in case.have and case.stored_name(name)]
+        heads += [name for name in of_kinds(case.wanted_kinds, LM_HEAD) if name in case.have and case.stored_name(name)]
     pairs += [(table, head) for head in heads if (table := _table_for(case, head))]
     for table, head in pairs:
         if not (result := _compare(case, (table, head))):

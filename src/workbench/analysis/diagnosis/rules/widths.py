@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from workbench.analysis.diagnosis import roles
-from workbench.analysis.diagnosis.case import Case, Change
+from workbench.analysis.diagnosis.case import Case, Change, by_sizes
+from workbench.analysis.diagnosis.patterns import like
 
 Sizes = tuple[int, int]
 _KEY_OR_VALUE = re.compile(f"{roles.KEY.pattern}|{roles.VALUE.pattern}", re.I)
@@ -13,13 +14,6 @@ _HIDDEN_SIDE = (  # by axis
     re.compile(r"\.(o_proj|out_proj|down_proj|fc2)\.weight$"),
     re.compile(r"\.(self_attn\.[kv]_proj|q_proj|qkv_proj|gate_proj|up_proj|gate_up_proj|fc1)\.weight$"),
 )
-
-
-def _by_sizes(changes: Iterable[Change]) -> dict[Sizes, list[Change]]:
-    groups: dict[Sizes, list[Change]] = {}
-    for change in changes:
-        groups.setdefault(change.sizes, []).append(change)
-    return groups
 
 
 def _in_every_layer(case: Case, changes: Sequence[Change]) -> bool:
@@ -61,7 +55,7 @@ def hidden_width(case: Case) -> None:
     ]
     if case.partial:  # an excerpt may show no table or norm, but a projection has that width on one side
         widths += [change for change in changes if _HIDDEN_SIDE[change.axis > 0].search(change.kind)]
-    for sizes in sorted(_by_sizes(widths), key=lambda sizes: -len(_by_sizes(changes)[sizes])):
+    for sizes in sorted(by_sizes(widths), key=lambda sizes: -len(by_sizes(changes)[sizes])):
         ours, theirs = sizes
         tables = _multiples(case, sizes, case.changes())
         group = [
@@ -91,7 +85,7 @@ def _fused_share(case: Case, change: Change) -> Sizes | None:
 
 
 def key_value_heads(case: Case) -> None:
-    groups = _by_sizes(case.changes(_KEY_OR_VALUE))
+    groups = by_sizes(case.changes(_KEY_OR_VALUE))
     others = [change for change in case.changes(roles.ATTENTION) if not _KEY_OR_VALUE.search(change.kind)]
     if any(not roles.FUSED_QKV.search(change.kind) and "norm" not in change.kind for change in others):
         return
@@ -163,7 +157,7 @@ def _report_key_value_heads(case: Case, names: list[str], ours: int, theirs: int
 
 def attention_width(case: Case) -> None:
     changes = case.changes(roles.ATTENTION)
-    for (ours, theirs), group in _by_sizes(changes).items():
+    for (ours, theirs), group in by_sizes(changes).items():
         outputs = [
             c for c in group if len(c.shape) == 2 and not _QUERY.search(c.kind) and not _KEY_OR_VALUE.search(c.kind)
         ]
@@ -187,7 +181,7 @@ def attention_width(case: Case) -> None:
 def mlp_width(case: Case) -> None:
     in_blocks = [c for c in case.changes() if roles.BLOCK.search(c.kind) and not roles.ATTENTION.search(c.kind)]
     changes = [c for c in case.changes() if roles.MLP.search(c.kind) or (c in in_blocks and len(c.shape) < 3)]
-    for (ours, theirs), group in sorted(_by_sizes(changes).items()):
+    for (ours, theirs), group in sorted(by_sizes(changes).items()):
         doubled = [change for change in changes if change.sizes == (2 * ours, 2 * theirs)]  # gate and up together
         group = [change for change in group + doubled if change in case.changes()]
         named = any(roles.MLP.search(change.kind) or re.search(r"fc\d|linear\d", change.kind) for change in group)
@@ -207,7 +201,7 @@ def mlp_width(case: Case) -> None:
 
 def other_width(case: Case) -> None:
     """In any network: one layer's outputs and the next one's inputs, changed alike."""
-    for (ours, theirs), group in _by_sizes(case.changes()).items():
+    for (ours, theirs), group in by_sizes(case.changes()).items():
         axes = {change.axis for change in group if len(change.shape) > 1}
         modules = {roles.module_of(name) for change in group for name in change.names}
         is_transformer = any(roles.ATTENTION.search(change.kind) or roles.MLP.search(change.kind) for change in group)
@@ -224,6 +218,6 @@ def same_shapes_other_heads(case: Case) -> None:
     explained = any(cause.name.startswith(("hidden", "attention")) for cause in case.causes.values())
     if heads and saved and saved != heads[1] and not explained:
         evidence = f"The checkpoint's config has {saved} heads; the model has {heads[1]}. q has one shape either way."
-        names = case.like(case.paired(), _QUERY)
+        names = like(case.paired(), _QUERY)
         if names:
             case.report("attention heads", "fix_config", names, evidence, f"Set {heads[0]} to {saved}.")
