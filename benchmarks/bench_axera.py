@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import sys
 import tempfile
 from functools import partial
@@ -123,6 +124,10 @@ def link(folder):
     def connect():
         return wb.axera.connect(python=python, env=env, folder=folder / "uploads")
 
+    def copy_and_sync():
+        with open(shutil.copyfile(payload, folder / "copy"), "r+b") as file:
+            os.fsync(file.fileno())
+
     yield Case("Start and end a local worker", lambda: connect().close(), own_process=True)
     with connect() as device:
         yield Case(
@@ -131,7 +136,9 @@ def link(folder):
         yield Case(
             "Upload 256 MB to a local worker",
             lambda: device.upload(payload, folder / "to"),
-            before=lambda: (folder / "to" / "payload").unlink(missing_ok=True),
+            copy_and_sync,
+            "a copy, synced",
+            before=lambda: [(folder / name).unlink(missing_ok=True) for name in ("to/payload", "copy")],
             reads=[payload],
         )
         yield Case("Upload it again", lambda: device.upload(payload, folder / "to"))
