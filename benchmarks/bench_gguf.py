@@ -45,11 +45,16 @@ def peer_shapes(path):
 
 
 def peer_stats(path):
+    tensors = gguf.GGUFReader(path).tensors
+    return numpy_stats((tensor.name, gguf.quants.dequantize(tensor.data, tensor.tensor_type)) for tensor in tensors)
+
+
+def numpy_stats(weights):
     rows = {}
-    for tensor in gguf.GGUFReader(path).tensors:
-        values = gguf.quants.dequantize(tensor.data, tensor.tensor_type).reshape(-1)
+    for name, weight in weights:
+        values = np.asarray(weight).reshape(-1)
         zeros = values.size - np.count_nonzero(values)
-        rows[tensor.name] = values.min(), values.max(), values.mean(), np.sqrt(values @ values), zeros
+        rows[name] = values.min(), values.max(), values.mean(), np.sqrt(values @ values), zeros
     return pd.DataFrame.from_dict(rows, "index", columns=["min", "max", "mean", "norm", "zeros"])
 
 
@@ -160,7 +165,13 @@ def packed_cases(inputs):
             target=2,
             own_process=True,  # the result is the memory
         )
-        yield Case(f"Statistics, dequantised {name}", lambda folder=folder: wb.open(folder).dequantize().stats())
+        yield Case(
+            f"Statistics, dequantised {name}",
+            lambda folder=folder: wb.open(folder).dequantize().stats(),
+            lambda folder=folder, peer=peer: numpy_stats(peer(folder).items()),
+            f"{library} and NumPy",
+            same_stats,
+        )
 
 
 def write_experts(path, names):
