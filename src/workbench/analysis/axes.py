@@ -4,26 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from workbench.core.config import EXPERTS_KEYS, HEAD_SIZE_KEYS, HEADS_KEYS, HIDDEN_KEYS, KV_HEADS_KEYS, MLP_KEYS
 from workbench.core.tiles import Shape
 
 _KEYS = {
-    "hidden": ("hidden_size", "n_embd", "d_model", "dim", "model_dim"),
+    "hidden": HIDDEN_KEYS,
     "vocabulary": ("vocab_size", "padded_vocab_size"),
-    "intermediate": (
-        "intermediate_size",
-        "n_inner",
-        "d_ff",
-        "ffn_dim",
-        "encoder_ffn_dim",
-        "ff_hidden_dim",
-        "hidden_dim",
-    ),
+    "intermediate": MLP_KEYS,
     "expert width": ("moe_intermediate_size",),
-    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
+    "experts": EXPERTS_KEYS,
     "positions": ("max_position_embeddings", "n_positions", "max_target_positions", "max_source_positions"),
-    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads"),
-    "kv heads": ("num_key_value_heads", "n_kv_heads", "num_kv_heads"),
-    "head size": ("head_dim", "d_kv"),
+    "heads": HEADS_KEYS,
+    "kv heads": KV_HEADS_KEYS,
+    "head size": HEAD_SIZE_KEYS,
     "query rank": ("q_lora_rank",),
     "kv rank": ("kv_lora_rank",),
     "rank": ("r",),

@@ -78,12 +78,12 @@ class History:
         bad = self.table[self.table["nans"].fillna(0) > 0]
         return FirstNaN(int(bad["step"].iloc[0]), bad.index[0]) if len(bad) else None
 
-    def plot(self, column: str | None = None) -> "Figure":
+    def plot(self, kind: str | None = None) -> "Figure":
         """The norm and the update size over the steps, by layer and by module; or any one column of `table`."""
-        columns = ["norm", "rel_l2"] if column is None else [column]
+        columns = ["norm", "rel_l2"] if kind is None else [kind]
         choices = [name for name in self.table.columns if name not in ("step", "layer", "module")]
         if columns[0] not in choices:
-            raise ArgumentError(f"There is no column {column!r} to plot. Choose from {', '.join(choices)}.")
+            raise ArgumentError(f"There is no column {kind!r} to plot. Choose from {', '.join(choices)}.")
         return views.plot(self.table, columns)
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ from workbench.convert import loading
 from workbench.core.dtypes import Array
 from workbench.core.errors import warn
 from workbench.core.scan import ExecutorLike
-from workbench.core.text import plural, printable
+from workbench.core.text import plural
 from workbench.formats.opening import open_checkpoint
 
 if TYPE_CHECKING:
@@ -104,5 +104,5 @@ def open(
     checkpoint = open_checkpoint(source, dtype, shape, storage_options or {})
     if damage := checkpoint.damage:
         more = f" store.check() lists {plural(len(damage) - 1, 'more problem')}." if len(damage) > 1 else ""
-        warn(printable(f"{damage[0].subject}: {damage[0].message}{more}"))
+        warn(f"{damage[0].subject}: {damage[0].message}{more}")
     return Store(replace(checkpoint, opened=checkpoint.listing))

@@ -37,7 +37,7 @@ class Architecture:
     """`layers` and `post` pair each recipe with its tensors; `per_layer` has Gemma 4's table, projection and norm."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._listing, self._where = checkpoint.listing, checkpoint.name or "The store"
+        self._listing, self._where = checkpoint.listing, checkpoint.title
         config = settings.flat_config(checkpoint.config)
         self.family = settings.family(config)
         if self.family not in _DEFAULTS:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from workbench.core.errors import AccessError, ArgumentError, ExistsError, NotFoundError, WorkbenchError
-from workbench.core.text import printable
+from workbench.core.text import printable_lines
 
 if TYPE_CHECKING:
     from workbench.axera.generation import Generation
@@ -27,4 +27,4 @@ _KINDS = {"argument": ArgumentError, "context": ContextError, "exists": ExistsEr
 
 
 def refused(kind: str, message: str) -> WorkbenchError:
-    return _KINDS.get(kind, DeviceError)("\n".join(map(printable, message.splitlines())))
+    return _KINDS.get(kind, DeviceError)(printable_lines("\n".join(message.splitlines())))

@@ -264,8 +264,8 @@ def _array(file: File, expected: tuple[int | None, ...], keys: str, stacked: int
 
 def _npy(file: File) -> StoredArray:
     checkpoint = read_file(file)
-    if errors := [finding.message for finding in checkpoint.findings if finding.severity == "error"]:
-        raise FormatError(f"{file.source.name}: {errors[0]}")
+    if errors := checkpoint.errors:
+        raise FormatError(f"{file.source.name}: {errors[0].message}")
     array = checkpoint.listing.array(0) if len(checkpoint.listing) == 1 else None
     if not isinstance(array, StoredArray) or not (array.dtype.kind == "float" or array.dtype.name == "uint16"):
         raise FormatError(f"{file.source.name} should hold one array of floats. Write it again with wb.axera.prepare.")

@@ -16,7 +16,6 @@ from workbench.formats.files import read_file
 from workbench.views import html
 
 _ENGINE_DTYPES = {"uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "bfloat16"}
-_MOST_BANNERS = 5
 
 
 class CompiledModel:
@@ -105,16 +104,8 @@ class CompiledModel:
             printable(self.name, 120),
             "compiled for an AXERA NPU",
             html.facts(self._headline()),
-            *banners(self._findings()),
+            *html.findings(self._findings()),
             html.section("Inputs and outputs" + " of the first group" * several, html.table(first)),
             html.section("Shape groups", html.table(shapes, 20)) if several else None,
             html.section("Blobs", html.table(self.blobs), is_open=not several),
         )
-
-
-def banners(findings: list[Finding]) -> list[html.Html]:
-    """The worst few findings."""
-    rows = findings_table(findings).head(_MOST_BANNERS).itertuples(index=False)
-    shown = [html.banner(level, html.tag("b", html.safe(subject, 100)), ": ", text) for level, subject, text in rows]
-    more = len(findings) - len(shown)
-    return [*shown, html.banner("note", f"check() lists {more:,} more.")] if more else shown

@@ -17,7 +17,7 @@ from workbench.axera.runtime import Runtime, files_section
 from workbench.convert.atomic import check_targets, local_path
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, ExistsError, FormatError, WorkbenchError, warn
-from workbench.core.folders import LocalFolder, read_json
+from workbench.core.folders import LocalFolder
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.sources import FileSource
@@ -64,7 +64,7 @@ def prepare(
     """
     target, checkpoint = local_path(folder), open_store(store).checkpoint
     if config is not None:
-        checkpoint = replace(checkpoint, config=_whole_config(config))
+        checkpoint = replace(checkpoint, config=settings.whole_config(config))  # Pulsar2 needs it nested
     model = settings.flat_config(checkpoint.config)
     _require_model(checkpoint, model)
     builder = builder or ("llm_build" if settings.family(model) == "gemma4" else "llm_build2")
@@ -112,7 +112,7 @@ class Prepared(Runtime):
         if old or (problems and not (survey.post and len(survey.layers) == survey.count)):
             raise CompileError(f"Pulsar2 reported no error, but the folder is not complete. {problems[0]}")
         if problems:
-            warn(printable(f"The model was compiled, but check() finds an error: {problems[0]}"))
+            warn(f"The model was compiled, but check() finds an error: {problems[0]}")
         return self
 
     def _stamps(self) -> dict[str, int]:
@@ -135,25 +135,15 @@ class Prepared(Runtime):
         return html.page(self._title(), "AXERA runtime folder, not compiled yet", *body)
 
 
-def _whole_config(config: Any) -> Mapping[str, Any]:
-    """With its `text_config` still nested, as Pulsar2 must find it."""
-    if isinstance(config, str | os.PathLike):
-        path = Path(config).expanduser()
-        return read_json(FileSource(path / CONFIG if path.is_dir() else path))
-    if hasattr(config, "to_dict"):
-        return dict(config.to_dict())
-    return config if isinstance(config, Mapping) else settings.flat_config(config)
-
-
 def _require_model(checkpoint: Checkpoint, model: Mapping[str, Any]) -> None:
-    where = checkpoint.name or "The store"
+    where = checkpoint.title
     if checkpoint.format in ("gguf", "sbs"):
         raise ArgumentError(f"{where} is {checkpoint.format}, but Pulsar2 takes Hugging Face models. Use the original.")
     if not re.fullmatch(r"\w[\w.-]*", str(model.get("model_type") or "")):
         raise ArgumentError(
             f"{where} has no config with a model_type, which Pulsar2 needs. Open the model's folder, or pass config=."
         )
-    if errors := [finding for finding in checkpoint.findings if finding.severity == "error"]:
+    if errors := checkpoint.errors:
         raise FormatError(f"{where} is damaged, so it is not prepared. {errors[0].subject}: {errors[0].message}")
 
 

@@ -46,7 +46,7 @@ class Contents:
 
     def __init__(self, checkpoint: Checkpoint, name: str, chunk: int, tokenizer_type: str | None) -> None:
         self._checkpoint, self._model = checkpoint, settings.flat_config(checkpoint.config)
-        self._where = checkpoint.name or "The store"
+        self._where = checkpoint.title
         count = settings.layer_count(self._model)
         if count is None:
             raise FormatError(f"The config of {self._where} lacks num_hidden_layers. Pass the model's own as config=.")

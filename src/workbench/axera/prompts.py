@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from workbench.axera.settings import Config
+from workbench.core.config import Config
 from workbench.core.errors import ArgumentError, FormatError
 from workbench.core.folders import Folder, read_side_file
 from workbench.formats.opening import locate

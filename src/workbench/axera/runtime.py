@@ -10,7 +10,7 @@ import pandas as pd
 
 from workbench.axera import runtime_check, runtime_fit, settings
 from workbench.axera.layout import Layout
-from workbench.axera.model import CompiledModel, banners
+from workbench.axera.model import CompiledModel
 from workbench.axera.runtime_survey import EMBEDDINGS, Survey
 from workbench.axera.transfer import DevicePath
 from workbench.core.checkpoint import Checkpoint, findings_table
@@ -52,7 +52,7 @@ def open(path: Any, config: Any = None) -> Any:
         raise ArgumentError(f"config= describes a runtime folder, but {place.source.name} is one file.")
     model = CompiledModel(place)
     if model.is_damaged:
-        warn(printable(f"{model.name}: {model._findings()[0].message}"))
+        warn(f"{model.name}: {model._findings()[0].message}")
     return model
 
 
@@ -148,7 +148,7 @@ class Runtime:
             "AXERA runtime folder",
             html.facts(_headline(survey)),
             html.banner("ok", "Every file is there, and their shapes agree.") if is_sound else None,
-            *banners(findings),
+            *html.findings(findings),
             files_section(survey),
         )
 
@@ -195,11 +195,6 @@ def _headline(survey: Survey) -> dict[str, str]:
     return {label: printable(value, 40) for label, value in facts.items() if value}
 
 
-def _unbroken(text: Any) -> html.Html:
-    """In a narrow window the table scrolls, and wrapped cells out of sight would make its rows tall."""
-    return html.tag("span", html.safe(text), cls="wb-name")
-
-
 def files_section(survey: Survey) -> html.Html | None:
     """The files, with layers that are alike folded into one row."""
     alike: dict[tuple[str, str, str], list[tuple[str, int]]] = {}
@@ -217,5 +212,5 @@ def files_section(survey: Survey) -> html.Html | None:
         name = html.tag("span", printable(files[0][0], 60), repeats, cls="wb-name")
         rows.append((name, role, holds, made, sum(size for _, size in files)))
     frame = pd.DataFrame(rows, columns=["file", "role", "holds", "built for", "bytes"])
-    formats: dict[str, Any] = dict.fromkeys(("role", "holds", "built for"), _unbroken)
+    formats: dict[str, Any] = dict.fromkeys(("role", "holds", "built for"), html.unbroken)
     return html.section("Files", html.table(frame, formats=formats | {"file": html.Html})) if rows else None

@@ -5,16 +5,13 @@ The runtime's `config.json` and Hugging Face's have different names for some thi
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from workbench.core import limits
-from workbench.core.errors import ArgumentError, FormatError
-from workbench.core.folders import read_json
-from workbench.core.sources import FileSource
+from workbench.core.config import Config
+from workbench.core.errors import ArgumentError, FormatError, NotFoundError
 from workbench.core.text import some
-
-Config = Mapping[str, Any]
+from workbench.formats.opening import config_of
 
 HIDDEN_KEYS = ("tokens_embed_size", "hidden_size")
 VOCABULARY_KEYS = ("tokens_embed_num", "vocab_size")
@@ -23,12 +20,18 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 _DEFAULT_WINDOWS = {"gemma3": 4096, "gemma4": 512}
 
 
+def whole_config(config: Any) -> dict[str, Any]:
+    """A path, a URL, a mapping or an object as a dict."""
+    if not isinstance(config, str | os.PathLike):
+        return _as_dict(config)
+    if (found := config_of(config)) is None:
+        raise NotFoundError(f"{os.fspath(config)} is no config. Give a JSON file, or a folder with a config.json.")
+    return found
+
+
 def flat_config(config: Any) -> dict[str, Any]:
-    """A path, a mapping or an object as a dict, with the keys of its `text_config` brought to the top."""
-    if isinstance(config, str | os.PathLike):
-        path = Path(config).expanduser()
-        config = read_json(FileSource(path / "config.json" if path.is_dir() else path))
-    outer = _as_dict(config)
+    """`whole_config`, with the keys of its `text_config` brought to the top."""
+    outer = whole_config(config)
     inner = _as_dict(outer.pop("text_config", None) or {})
     flat = outer | {key: value for key, value in inner.items() if value is not None}
     if outer.get("eos_token_id") is not None:  # only the outer one lists the end of a turn

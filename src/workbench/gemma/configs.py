@@ -15,14 +15,14 @@ from workbench.api.store import open as open_store
 from workbench.convert.gemma.sources import find_config
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError
-from workbench.core.folders import Folder, read_json
+from workbench.core.folders import Folder
 from workbench.core.listing import Listing
 from workbench.core.text import plural, printable, short_count
 from workbench.formats.gemma.config import WRAPPINGS, Layer, ModelConfig
 from workbench.formats.gemma.hf_config import from_hf
 from workbench.formats.gemma.index import scopes
 from workbench.formats.gemma.models import MODELS, find_model, named_model, repeat
-from workbench.formats.opening import locate
+from workbench.formats.opening import config_of, one_place
 from workbench.views import html
 
 _LAYER_FIELDS = [field.name for field in dataclasses.fields(Layer)]
@@ -140,18 +140,13 @@ def config(model: Any) -> Config:
 
 def _config_alone(model: Any) -> Checkpoint | None:
     """A Hugging Face config, which needs no weights beside it, as a checkpoint with no tensors."""
-    empty = Checkpoint(Listing.of({}), "")
-    if hasattr(model, "model_type") and hasattr(model, "to_dict"):  # a transformers config
-        model = model.to_dict()
-    if isinstance(model, Mapping) and "model_type" in model:
-        return dataclasses.replace(empty, config=model)
-    if isinstance(model, str | os.PathLike):
-        place = locate(model)[0]
-        if isinstance(place, Folder) and "model_type" in (settings := place.read_json("config.json") or {}):
-            return dataclasses.replace(empty, config=settings, name=place.name, folder=place)
-        if not isinstance(place, Folder) and place.name.lower().endswith(".json") and ".index." not in place.name:
-            return dataclasses.replace(empty, config=read_json(place.source))
-    return None
+    place = one_place(model)
+    if (settings := config_of(place or model)) is None:
+        return None
+    alone = Checkpoint(Listing.of({}), "", config=settings)
+    if not isinstance(place, Folder):
+        return alone
+    return dataclasses.replace(alone, name=place.name, folder=place) if "model_type" in settings else None
 
 
 def _checked(name: str, value: Any) -> Any:

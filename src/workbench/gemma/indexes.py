@@ -136,11 +136,7 @@ def _entries_table(entries: Iterable[Entry]) -> html.Html:
         }
         for first, *others in alike.values()
     ]
-    return html.table(pd.DataFrame(rows), 60, formats={"name": html.Html, "shape": unbroken, "steps": roomy})
-
-
-def unbroken(text: object) -> html.Html:
-    return html.tag("span", text, style="white-space:nowrap")
+    return html.table(pd.DataFrame(rows), 60, formats={"name": html.Html, "shape": html.unbroken, "steps": roomy})
 
 
 def folded_name(first: str, pattern: str, count: int) -> html.Html:

@@ -16,7 +16,7 @@ from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size, plural, printable, shape_text
 from workbench.gemma import configs
-from workbench.gemma.indexes import folded_name, roomy, unbroken
+from workbench.gemma.indexes import folded_name, roomy
 from workbench.views import html
 
 
@@ -94,10 +94,7 @@ class Plan:
         figures |= {status: f"{counts[status]:,}" for status in ("missing", "wrong", "unused") if status in counts}
         sizes = {"as it is": writing.stored_bytes(draft), "in sfp": writing.stored_bytes(draft, "sfp")}
         figures |= {label: byte_size(nbytes) for label, nbytes in sizes.items()}
-        banners = [
-            html.banner(severity, None if message[:1].isdigit() else html.tag("b", f"{subject}: "), message)
-            for severity, subject, message in self.findings.head(8).to_numpy()
-        ]
+        banners = html.findings(draft.findings, 8, ".findings")
         if self.ok:
             loader = configs.LOADERS[self.dialect]
             banners.insert(0, html.banner("ok", f"Ready: save() writes the {self.dialect} dialect, for {loader}."))
@@ -128,9 +125,9 @@ def _folded(table: pd.DataFrame) -> html.Html:
     rows = [(folded_name(names[0], name, len(names)), *rest) for (name, *rest), names in alike.items()]
     formats = {
         "target": html.Html,
-        "shape": unbroken,
+        "shape": html.unbroken,
         "steps": roomy,
-        "sources": lambda lines: html.tag("div", *(html.tag("div", unbroken(line)) for line in lines.split("\n"))),
+        "sources": lambda lines: html.tag("div", *(html.tag("div", html.unbroken(line)) for line in lines.split("\n"))),
     }
     return html.table(pd.DataFrame(rows, columns=["target", "shape", "sources", "steps"]), formats=formats)
 

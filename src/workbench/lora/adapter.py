@@ -132,8 +132,8 @@ class Adapter:
         """Why the adapter does not fit `base`: the weights that it needs, held against those that the base has."""
         from workbench.api.diagnosis import diagnose
         from workbench.convert.alignment import shapes_of
+        from workbench.convert.packed import unpacked
         from workbench.lora.fitting import fit
-        from workbench.lora.merging import unpacked
 
         laid = fit(self._lora, unpacked(store.open(base).checkpoint))
         needs = shapes_of(laid.base.listing) | laid.missing | laid.misshapen

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from workbench.analysis.embedding_table import find_output_head, token_tables
+from workbench.analysis.embedding_table import find_output_head, table_is_head, token_tables
 from workbench.convert import gguf_names
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
+from workbench.core.config import stated_tie
 from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
 from workbench.core.names import close_matches
@@ -17,7 +18,6 @@ from workbench.core.tiles import Shape
 from workbench.lora.form import CONV1D, Lora, Update
 from workbench.lora.naming import find_tensors
 
-_HAS_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
 _LAYER = re.compile(r"(?<![^._])\d+(?![^._])")
 
 
@@ -33,15 +33,11 @@ def find_ends(base: Checkpoint) -> Ends | None:
     if not (tables := token_tables(base)):
         return None
     table, listing, config = tables[0], base.listing, base.config
-    text = config.get("text_config")
-    stated = config.get("tie_word_embeddings", text.get("tie_word_embeddings") if isinstance(text, dict) else None)
     if head := find_output_head(base, table):
         tie = listing.ties[listing.row(table)]
-        return Ends(table, head, bool(stated) or (tie is not None and tie == listing.ties[listing.row(head)]))
-    classes = str(config.get("architectures") or "")
-    # transformers leaves the setting out of a config where it has its default, which is true.
-    tied = stated is not False and bool(_HAS_HEAD.search(classes) if classes else stated)
-    if not tied or config.get("is_encoder_decoder"):
+        return Ends(table, head, stated_tie(config) or (tie is not None and tie == listing.ties[listing.row(head)]))
+    # The heads of masked and of encoder-decoder models go by other names.
+    if not table_is_head(base) or config.get("is_encoder_decoder") or "MaskedLM" in str(config.get("architectures")):
         return Ends(table, None, False)
     if gguf_names.has_gguf_names([table]):
         return Ends(table, "output.weight", True)

@@ -8,8 +8,10 @@ from typing import Any
 from workbench.convert import gguf_names, packed
 from workbench.convert.casting import cast_array
 from workbench.convert.loading import require_whole
+from workbench.convert.packed import unpacked
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.config import TIE_KEY, text_part
 from workbench.core.dtypes import FLOAT16, DType
 from workbench.core.errors import ArgumentError, NotFoundError, warn
 from workbench.core.folders import Folder
@@ -22,11 +24,6 @@ from workbench.lora.fitting import Fit, bias_name, fit
 from workbench.lora.form import CONFIG, Lora
 
 _TOKENIZER_FILE = re.compile(r"tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template")
-
-
-def unpacked(base: Checkpoint) -> Checkpoint:
-    """A base whose weights go by their ordinary names and shapes."""
-    return packed.dequantize(base) if packed.detect(base) else base
 
 
 def merge(lora: Lora, base: Checkpoint, permute: bool) -> Checkpoint:
@@ -94,7 +91,7 @@ def _with_ends_settled(laid: Fit, arrays: dict[str, LazyArray], given: Checkpoin
     if ends and ends.tied and ends.head:
         stays_tied = _stays_tied(laid, ends.table, ends.head)
         if not stays_tied:
-            settings["tie_word_embeddings"] = False
+            settings[TIE_KEY] = False
             notes.append(f"The adapter does not treat {ends.table} and {ends.head} alike, so they are no longer tied.")
             if not laid.updates.keys().isdisjoint([ends.table, ends.head]):
                 warn(
@@ -137,8 +134,7 @@ def _stays_tied(laid: Fit, table: str, head: str) -> bool:
 
 
 def _with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    text = config.get("text_config")
-    inner = {"text_config": {**text, **settings}} if isinstance(text, Mapping) and settings else {}
+    inner = {"text_config": {**text, **settings}} if (text := text_part(config)) and settings else {}
     return {**config, **settings, **inner}
 
 

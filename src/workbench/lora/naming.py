@@ -7,6 +7,7 @@ from dataclasses import replace
 from workbench.convert import gguf_names
 from workbench.convert.name_words import WRAPPERS
 from workbench.core.checkpoint import Checkpoint
+from workbench.core.config import stated_size
 from workbench.core.errors import ArgumentError
 from workbench.core.text import some
 from workbench.lora import kohya
@@ -116,11 +117,11 @@ def in_other_row_order(
 
 def _require_rows(module: str, update: Update, count: int, query_heads: int, base: Checkpoint) -> None:
     """Another model's config would shuffle the rows with no other sign of it."""
-    width = base.config.get("hidden_size", None if len(base.listing) else update.shape[1])
-    size = base.config.get("head_dim")
-    if not isinstance(width, int):
+    stated, size = stated_size(base.config, "hidden_size"), stated_size(base.config, "head_dim")
+    if not stated and len(base.listing):
         return
-    expected = (count * (size if isinstance(size, int) else width // query_heads), width)
+    width = stated[1] if stated else update.shape[1]
+    expected = (count * (size[1] if size else width // query_heads), width)
     if update.shape != expected:
         raise ArgumentError(
             f"The update of {module!r:.300} has shape {update.shape}, and the config of {base.name or 'the base'} "

@@ -43,7 +43,7 @@ def is_adapter_alone(checkpoint: Checkpoint) -> bool:
 def open_lora(source: Any, scale: float | None, options: Mapping[str, Any]) -> Lora:
     checkpoint = _checkpoint(source, options)
     # With no index to say so, a file that lost its last pairs would pass for a smaller adapter.
-    if errors := [finding for finding in checkpoint.findings if finding.severity == "error"]:
+    if errors := checkpoint.errors:
         raise FormatError(f"{checkpoint.name} is damaged, so it is not used as an adapter. {errors[0].message}")
     config, stated = _config(source, checkpoint)
     if (dialect := dialect_of(checkpoint)) is None:

@@ -8,33 +8,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.analysis.preview import Forecast, forecast
-from workbench.api import store
-from workbench.api.diff import diff
+from workbench.api.config_input import open_model
 from workbench.convert import atomic, gguf_names, streaming
 from workbench.convert.casting import cast_array
+from workbench.convert.packed import unpacked
 from workbench.convert.save_target import Target
 from workbench.convert.saving import SavePlan
 from workbench.convert.side_files import own_files
 from workbench.core import dtypes
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.config import stated_tie
 from workbench.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from workbench.core.errors import ArgumentError, NotFoundError, WorkbenchError, warn
-from workbench.core.folders import Folder, read_json
+from workbench.core.equality import same_values
+from workbench.core.errors import ArgumentError, WorkbenchError, warn
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.stored import StoredArray
-from workbench.core.text import public_url, some
-from workbench.formats.base import File
+from workbench.core.text import some
 from workbench.formats.ggla import GglaWriter
 from workbench.formats.gguf_writer import GgufWriter
-from workbench.formats.opening import locate
 from workbench.formats.safetensors_writer import SafetensorsWriter
 from workbench.formats.writing import Layout, Writer, to_json
 from workbench.lora import ggla, gguf, mlx, naming, peft
 from workbench.lora.fitting import find_ends, fit
 from workbench.lora.form import CONFIG, CONV1D, Lora
-from workbench.lora.merging import unpacked
 
 FORMATS = {"peft": peft, "mlx": mlx, "gguf": gguf, "ggla": ggla}
 _WRITERS: dict[str, type[Writer]] = {"gguf": GgufWriter, "ggla": GglaWriter}
@@ -71,20 +69,7 @@ def format_for(path: atomic.PathLike | None, format: str | None, lora: Lora) -> 
 
 def open_base(base: Any) -> Checkpoint:
     """A base model, or its config alone, which is enough for names and row order."""
-    if hasattr(base, "model_type") and hasattr(base, "to_dict"):  # transformers' `model.config`
-        base = base.to_dict()
-    if isinstance(base, Mapping) and ("model_type" in base or "num_attention_heads" in base):
-        return Checkpoint(Listing.of({}), "config", config=base)
-    found = locate(base)[0] if isinstance(base, str | os.PathLike) else None
-    if isinstance(found, File) and found.name.endswith("config.json"):
-        config = read_json(found.source)
-    else:
-        try:
-            return unpacked(store.open(base).checkpoint)
-        except NotFoundError:
-            if not (isinstance(found, Folder) and (config := found.read_json("config.json") or {})):
-                raise
-    return Checkpoint(Listing.of({}), "config", config=config, name=public_url(os.fspath(base)))
+    return unpacked(open_model(base))
 
 
 def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[SavePlan, Checkpoint]:
@@ -150,15 +135,13 @@ def _without_frozen_copies(lora: Lora, base: Checkpoint | None) -> Lora:
             f"{lora.title} holds whole weights ({some(copies, 2)}), which only PEFT can keep. They are usually "
             "copies of the base's: pass base= (--base) with its unquantised weights, and they are left out if so."
         )
-    found = naming.find_tensors(lora, copies, base)
-    sides: tuple[dict[str, LazyArray], ...] = ({}, {})
-    for name, own in found.items():
+    same = set()
+    for name, own in naming.find_tensors(lora, copies, base).items():
         pair = lora.whole[copies[name]], base.listing[own]
         narrower = min((array.dtype for array in pair), key=lambda dtype: dtype.bits)
-        for side, array in zip(sides, pair, strict=True):  # training often loads the base in another precision
-            side[copies[name]] = cast_array(array, narrower, "clamp")
-    status = diff(*(store.Store(Checkpoint(Listing.of(side), "memory")) for side in sides)).table["status"]
-    same = set(status.index[status == "same"])
+        # Training often loads the base in another precision.
+        if same_values(*(cast_array(array, narrower, "clamp") for array in pair)):
+            same.add(copies[name])
     return replace(lora, whole={name: array for name, array in lora.whole.items() if name not in same})
 
 
@@ -220,7 +203,7 @@ def _refuse_other_tying(format: str, lora: Lora, base: Checkpoint | None) -> Non
     if format == lora.dialect or not (table or head):
         return
     ends = find_ends(base) if base else None
-    tied = ends.tied if ends else base and base.config.get("tie_word_embeddings")
+    tied = ends.tied if ends else base and stated_tie(base.config)
     if tied is None:
         warn(
             f"{(table or head)[0]} is adapted. If the model's head is tied to its embedding, {format} gives that "

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.core.checkpoint import Finding, worst_first
 from workbench.core.text import byte_size, number, plural, printable, shape_text
 
 MOST_ROWS = 40
@@ -62,6 +63,18 @@ def facts(items: Mapping[str, object]) -> Html:
 def banner(severity: str, *content: object) -> Html:
     """A message in the colour of "error", "warning", "note" or "ok"."""
     return tag("div", *content, cls=f"wb-banner wb-{severity}")
+
+
+def findings(found: Iterable[Finding], most: int = 5, listed_by: str = "check()") -> list[Html]:
+    """Banners for the worst few findings, and one that counts the rest. A subject is never said twice."""
+    ranked = worst_first(found)
+    banners = [
+        banner(severity, *([] if subject in message else [tag("b", safe(subject, 100)), ": "]), safe(message, 600))
+        for severity, subject, message in ranked[:most]
+    ]
+    if rest := ranked[most:]:
+        banners.append(banner(rest[0].severity, f"{listed_by} lists {len(rest):,} more."))
+    return banners
 
 
 def section(title: object, *content: object, is_open: bool = True) -> Html:

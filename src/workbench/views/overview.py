@@ -25,7 +25,7 @@ _repr.maxlevel, _repr.maxother = 2, 100
 def overview(checkpoint: Checkpoint) -> Html:
     listing = checkpoint.listing
     return html.page(
-        _brief(checkpoint.name, 120) or "Store",
+        printable(checkpoint.name, 120) or "Store",
         kind_text(checkpoint),
         *findings(checkpoint, "error", "warning"),
         html.facts(totals(checkpoint)),
@@ -46,7 +46,7 @@ def kind_text(checkpoint: Checkpoint) -> str:
     """The format, the model's type and any packed quantisation."""
     packing = detect(checkpoint)
     parts = checkpoint.format, checkpoint.config.get("model_type"), packing and packing.scheme
-    return " · ".join(_brief(part, 80) for part in parts if isinstance(part, str) and part)
+    return " · ".join(printable(part, 80) for part in parts if isinstance(part, str) and part)
 
 
 def totals(checkpoint: Checkpoint) -> dict[str, str]:
@@ -65,25 +65,12 @@ def totals(checkpoint: Checkpoint) -> dict[str, str]:
 
 def findings(checkpoint: Checkpoint, *severities: str) -> list[Html]:
     """Banners for the first few findings of these severities."""
-    found = [finding for severity in severities for finding in checkpoint.findings if finding.severity == severity]
-    banners = [
-        html.banner(
-            severity, *([] if severity == "note" else [tag("b", _brief(subject, 100)), ": "]), _brief(text, 600)
-        )
-        for severity, subject, text in found[:_MOST_FINDINGS]
-    ]
-    if len(found) > _MOST_FINDINGS:
-        banners.append(html.banner(found[0].severity, f"store.check() lists {len(found) - _MOST_FINDINGS:,} more."))
-    return banners
+    found = (finding for finding in checkpoint.findings if finding.severity in severities)
+    return html.findings(found, _MOST_FINDINGS, "store.check()")
 
 
 def share_text(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 or not share else "<0.1%"
-
-
-def _brief(text: str, width: int) -> str:
-    """Escapes make text longer, so it is cut again after them."""
-    return printable(printable(text, width), width)
 
 
 def _dtype_bar(dtypes: list[tuple[str, int]]) -> Html:
@@ -93,7 +80,7 @@ def _dtype_bar(dtypes: list[tuple[str, int]]) -> Html:
         tag(
             "span",
             tag("i", style=f"background:{colour}"),
-            _brief(name, 30),
+            printable(name, 30),
             " ",
             tag("span", byte_size(size), cls="wb-quiet"),
             " ",
@@ -109,8 +96,8 @@ def _module_tree(listing: Listing) -> Html:
     rows = Summary(listing).outline(_MOST_MODULES)
     columns: list[tuple[str, bool, Iterable[object]]] = [
         ("module", False, map(_module_name, rows)),
-        ("shape", False, (html.unbroken(_brief(html.cell_text("shape", row["shape"]), 60)) for row in rows)),
-        ("dtype", False, (_brief(row["dtype"], 40) for row in rows)),
+        ("shape", False, (html.unbroken(printable(html.cell_text("shape", row["shape"]), 60)) for row in rows)),
+        ("dtype", False, (printable(row["dtype"], 40) for row in rows)),
         ("tensors", True, (f"{row['tensors']:,}" for row in rows)),
         ("params", True, (short_count(row["params"]) for row in rows)),
         ("bytes", True, (byte_size(row["bytes"]) for row in rows)),
@@ -122,14 +109,14 @@ def _module_tree(listing: Listing) -> Html:
 
 
 def _module_name(row: Mapping[str, Any]) -> Html:
-    name = tag("span" if row["dtype"] else "b", _brief(row["label"], 56))
+    name = tag("span" if row["dtype"] else "b", printable(row["label"], 56))
     repeats = tag("span", f" ×{row['repeats']:,}", cls="wb-repeats") if row["repeats"] > 1 else None
     return tag("span", Html("&emsp;" * row["depth"]), name, repeats, cls="wb-name")
 
 
 def _share(row: Mapping[str, Any]) -> Html:
     if row["tied_to"]:
-        return tag("span", "tied to ", _brief(row["tied_to"], 40), cls="wb-quiet")
+        return tag("span", "tied to ", printable(row["tied_to"], 40), cls="wb-quiet")
     bar = tag("i", style=f"width:{row['share']:.1%}" + ("" if row["dtype"] else ";opacity:.35"))
     return tag("span", tag("span", bar), share_text(row["share"]), cls="wb-share")
 
@@ -138,8 +125,8 @@ def _settings(title: str, settings: Mapping[str, Any]) -> Html | None:
     if not settings:
         return None
     shown = {key: peek(settings, key) for key in islice(settings, _MOST_SETTINGS)}
-    keys = (_brief(str(key), 40) for key in shown)
-    values = (_brief(value if isinstance(value, str) else _repr.repr(value), 120) for value in shown.values())
+    keys = (printable(str(key), 40) for key in shown)
+    values = (printable(value if isinstance(value, str) else _repr.repr(value), 120) for value in shown.values())
     rest = len(settings) - len(shown)
     more = html.quiet(f"… and {rest:,} more in store.{title.lower()}") if rest else None
     return html.section(title, html.grid([("key", False, keys), ("value", False, values)], more), is_open=False)

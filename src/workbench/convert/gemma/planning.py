@@ -12,6 +12,7 @@ from workbench.convert.gemma.huggingface import HuggingFace
 from workbench.convert.gemma.native import Native
 from workbench.convert.gemma.traces import Naming, Read, Trace
 from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.config import stated_tie
 from workbench.core.errors import ArgumentError
 from workbench.core.text import plural, shape_text, some
 from workbench.formats.gemma.config import Dialect, ModelConfig
@@ -85,7 +86,7 @@ def draft(checkpoint: Checkpoint, given: ModelConfig | None = None, dialect: str
     targets = [_judge(checkpoint, entry, trace) for entry, trace in traces]
     leftovers = find_leftovers(naming, config, (trace for _, trace in traces))
     findings += [*_tensor_findings(config, targets, leftovers), *_model_findings(config, naming, chosen)]
-    if naming.head and checkpoint.config.get("tie_word_embeddings") is False:
+    if naming.head and stated_tie(checkpoint.config) is False:
         message = "The config says that it is not tied to the embedding. Saving is refused unless the two are equal."
         findings.append(Finding("warning", naming.head, message))
     return Draft(checkpoint, config, origin, chosen, naming, targets, leftovers, findings)

@@ -11,6 +11,7 @@ from workbench.convert.gemma.huggingface import HuggingFace
 from workbench.convert.gemma.native import Native
 from workbench.convert.gemma.traces import Naming
 from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.config import stated_tie
 from workbench.core.errors import ArgumentError, WorkbenchError
 from workbench.core.folders import Folder
 from workbench.core.text import plural, some
@@ -22,22 +23,18 @@ from workbench.formats.sbs import Details
 _ADAPTER = re.compile(r"(^|[./])(lora(_embedding)?_[ab]|lora_(up|down)|lora[./][ab])($|[./])", re.I)
 
 
-def title_of(checkpoint: Checkpoint) -> str:
-    return checkpoint.name or "The store"
-
-
 def refuse_unready(checkpoint: Checkpoint) -> None:
     """Adapters and packed weights need a step of their own first."""
     from workbench.convert.packed import detect
 
     if adapters := [name for name in checkpoint.listing.names.tolist() if _ADAPTER.search(name)]:
         raise ArgumentError(
-            f"{title_of(checkpoint)} holds a LoRA adapter ({some(adapters, 2)}), and gemma.cpp loads whole weights "
+            f"{checkpoint.title} holds a LoRA adapter ({some(adapters, 2)}), and gemma.cpp loads whole weights "
             "only. Merge it into its base model first: wb.gemma.plan(wb.lora.open(adapter).merge(base))."
         )
     if packing := detect(checkpoint):
         raise ArgumentError(
-            f"{title_of(checkpoint)} holds packed weights ({packing.scheme}), which gemma.cpp cannot read. "
+            f"{checkpoint.title} holds packed weights ({packing.scheme}), which gemma.cpp cannot read. "
             "Dequantise them first: wb.gemma.plan(store.dequantize())."
         )
 
@@ -52,7 +49,7 @@ def translation_of(checkpoint: Checkpoint) -> Translation | None:
 def find_naming(checkpoint: Checkpoint) -> Naming:
     """The naming that most tensors follow; Hugging Face's where none does."""
     listing, stated = checkpoint.listing, translation_of(checkpoint)
-    tied = checkpoint.config.get("tie_word_embeddings") is not False
+    tied = stated_tie(checkpoint.config) is not False
     namings = (
         HuggingFace(listing, stated.query_scalar if stated else None, tied),
         Flax(listing),
@@ -90,7 +87,7 @@ def infer_config(checkpoint: Checkpoint) -> ModelConfig:
     if len(matches) != 1:
         seen = f"width {width:,}, {plural(layers, 'layer')} and {plural(patches, 'image patch', 'image patches')}"
         raise ArgumentError(
-            f"The config of {title_of(checkpoint)} is ambiguous. There is no config.json, no known model has its "
+            f"The config of {checkpoint.title} is ambiguous. There is no config.json, no known model has its "
             f"{seen}, and shapes do not record attention windows or soft caps. Pass config=: a config.json, a "
             '.sbs file, or a model with other sizes, such as wb.gemma.config("Gemma2_2B").replace(num_layers=2).'
         )
@@ -100,12 +97,12 @@ def infer_config(checkpoint: Checkpoint) -> ModelConfig:
 def require_gemma(checkpoint: Checkpoint, naming: Naming) -> None:
     if not naming.recognised() and checkpoint.format == "gguf":
         raise ArgumentError(
-            f"{title_of(checkpoint)} is a GGUF file. Renaming its tensors is not enough, since llama.cpp adds 1 to "
+            f"{checkpoint.title} is a GGUF file. Renaming its tensors is not enough, since llama.cpp adds 1 to "
             "Gemma's norms. Convert the Hugging Face or Flax checkpoint that it was made from."
         )
     if not naming.recognised():
         raise ArgumentError(
-            f"{title_of(checkpoint)} has no tensor that is named like a Gemma's; it has "
+            f"{checkpoint.title} has no tensor that is named like a Gemma's; it has "
             f"{some(checkpoint.listing.names, 3) or 'none at all'}. Expected Hugging Face names (model.layers.0."
             "self_attn.q_proj.weight), Flax names (layer_0/attn/q_einsum/w) or gemma.cpp's. See store.rename()."
         )

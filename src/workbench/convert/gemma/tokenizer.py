@@ -3,12 +3,11 @@
 import os
 from typing import Any
 
-from workbench.convert.gemma.sources import title_of
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, FormatError, NotFoundError, warn
 from workbench.core.folders import Folder, read_side_file
 from workbench.core.sources import ByteSource, MemorySource
-from workbench.formats.opening import locate
+from workbench.formats.opening import one_place
 from workbench.formats.sbs import NO_TOKENIZER
 
 _FILE = "tokenizer.model"
@@ -22,16 +21,17 @@ def find_tokenizer(checkpoint: Checkpoint, tokenizer: Any) -> ByteSource | None:
     if isinstance(tokenizer, bytes):
         return MemorySource(tokenizer, "The tokenizer given")
     if isinstance(tokenizer, str | os.PathLike):
-        place = locate(tokenizer)[0]
+        if (place := one_place(tokenizer)) is None:
+            raise ArgumentError(f"{os.fspath(tokenizer)} matches several files. Give one tokenizer.")
         return place.source(_FILE) if isinstance(place, Folder) else place.source
     if tokenizer is not None and tokenizer is not True:
         raise ArgumentError(f"tokenizer= takes a {_FILE}, its folder, its bytes or False, not {tokenizer!r:.60}.")
     if checkpoint.format == "sbs" and "tokenizer" in checkpoint.metadata:
-        return MemorySource(checkpoint.metadata["tokenizer"], f"The tokenizer in {title_of(checkpoint)}")
+        return MemorySource(checkpoint.metadata["tokenizer"], f"The tokenizer in {checkpoint.title}")
     if beside := checkpoint.folder and checkpoint.folder.find(_FILE):
         return beside
     raise NotFoundError(
-        f"{title_of(checkpoint)} has no {_FILE} beside its weights, and gemma.cpp cannot read tokenizer.json. Pass "
+        f"{checkpoint.title} has no {_FILE} beside its weights, and gemma.cpp cannot read tokenizer.json. Pass "
         f"tokenizer= (--tokenizer) with the base model's {_FILE}, or tokenizer=False (--no-tokenizer) to omit it."
     )
 

@@ -1,7 +1,6 @@
 """Streaming a plan into a `.sbs` file."""
 
 import math
-import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from workbench.core import dtypes
 from workbench.core.arrays import LazyArray, MappedArray
 from workbench.core.checkpoint import Finding
 from workbench.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array, DType
+from workbench.core.equality import same_values
 from workbench.core.errors import ArgumentError, FormatError, WorkbenchError, warn
 from workbench.core.scan import ExecutorLike, Job, scan
 from workbench.core.sources import ByteSource, FileSource
@@ -109,7 +109,7 @@ def save(
 ) -> None:
     checkpoint = draft.checkpoint
     if errors := [planning.about(*found[1:]) for found in draft.findings if found.severity == "error"]:
-        raise ArgumentError(printable(f"{sources.title_of(checkpoint)} cannot be converted. {' '.join(errors)}"))
+        raise ArgumentError(printable(f"{checkpoint.title} cannot be converted. {' '.join(errors)}"))
     kinds = stored_types(draft, dtype)
     tokenizer_file = find_tokenizer(checkpoint, tokenizer)
     tokenizer_bytes = tokenizer_blob(tokenizer_file, draft.config.vocab_size)
@@ -118,7 +118,7 @@ def save(
     _require_tied_head(draft, executor)
     for found in draft.findings:
         if found.severity == "warning" and found.subject != draft.naming.head:
-            warn(printable(planning.about(found.subject, found.message)))
+            warn(planning.about(found.subject, found.message))
 
     arrays, matrices = _encode(draft, kinds, executor)
     config = replace(draft.config, weight=min(kinds, key=WRITTEN.index).name)
@@ -191,20 +191,12 @@ def _finite(name: str, dtype: DType, block: Array) -> Array:
     return block
 
 
-def _same_values(job: Job, box: Box) -> bool:
-    first, second = job.arrays
-    if first.dtype is second.dtype and np.array_equal(first.read(box), second.read(box)):
-        return True
-    return np.array_equal(first.values(box), second.values(box), equal_nan=True)
-
-
 def _require_tied_head(draft: Draft, executor: ExecutorLike) -> None:
     head, listing = draft.naming.head, draft.checkpoint.listing
     if head is None:
         return
     table = draft.targets[0].trace.reads[0].name
-    pair = listing[table], listing[head]
-    if pair[0].shape != pair[1].shape or not scan([Job(pair)], _same_values, operator.and_, executor=executor)[0]:
+    if not same_values(listing[table], listing[head], executor):
         raise ArgumentError(
             f"{head!r} differs from {table!r}, and gemma.cpp has one matrix for both, so it would predict other "
             f"tokens than this model does. Fine-tune with the two tied, or accept that with store.drop({head!r})."
