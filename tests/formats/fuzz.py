@@ -3,13 +3,14 @@
     python -m tests.formats.fuzz pytorch -max_total_time=120
 
 The seeds are what the format's suite classes write, and any files or folders named after the format.
-Options go to libFuzzer. For a folder format, an input's first byte chooses the file that the rest stands in for.
+Options go to libFuzzer. For a folder format, an input is a patch to one of the folder's files.
 An input that gives anything but a store or a `WorkbenchError` is saved as crash-*, timeout-* or oom-*.
 """
 
 import importlib
 import pkgutil
 import shutil
+import struct
 import sys
 import tempfile
 from contextlib import suppress
@@ -29,6 +30,7 @@ with atheris.instrument_imports(include=["workbench.formats"]):
         importlib.import_module(f"workbench.formats.{found.name}")
 
 LIMITS = ["-timeout=20", "-rss_limit_mb=2500", "-malloc_limit_mb=512", "-max_len=16384", "-print_final_stats=1"]
+PATCH = struct.Struct("<HHB")  # which file, where, and how many of its bytes the rest of the input replaces
 
 
 def suites(name):
@@ -67,14 +69,16 @@ def folder_target(module, seeds):
     files = [(seed, file, file.read_bytes()) for seed in seeds for file in sorted(seed.rglob("*")) if file.is_file()]
 
     def open_one(data):
-        folder, file, sound = files[sum(data[:1]) % len(files)]
-        file.write_bytes(data[1:])
+        number, at, replaced = PATCH.unpack_from(data.ljust(PATCH.size))
+        folder, file, sound = files[number % len(files)]
+        at %= len(sound) + 1
+        file.write_bytes(sound[:at] + data[PATCH.size :] + sound[at + replaced :])
         with suppress(wb.WorkbenchError):
             if module.recognise_folder(LocalFolder(folder)):
                 read_some(module.read_folder(LocalFolder(folder)))
         file.write_bytes(sound)
 
-    return [bytes([number]) + sound for number, (_, _, sound) in enumerate(files[:256])], open_one
+    return [PATCH.pack(number, 13, 1) + b"9" for number in range(len(files))], open_one
 
 
 def main(name, *arguments):
