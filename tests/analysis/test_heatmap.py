@@ -51,11 +51,11 @@ def test_a_tile_is_the_extreme_of_every_cell(data):
         patch.setattr(heatmap, "_QUICK_VALUES", data.draw(st.sampled_from([30, 1 << 20])))
         plane = Plane(lazy(values), at)
         tile = plane.tile(tuple(rng.integers(1, 12, 2).tolist()), *spans)
-        index, value = plane.peak()
+        index = plane.peak()
     np.testing.assert_array_equal(np.abs(tile.values), magnitudes(flat, tile))
     for (start, stop), origin, step, cells in zip(spans, tile.origin, tile.step, tile.values.shape, strict=True):
         assert origin <= start and stop <= origin + step * cells
-    np.testing.assert_equal([value, abs(value)], [float(values[index]), flat.max()])
+    np.testing.assert_equal(abs(float(values[index])), flat.max())
 
 
 @pytest.mark.parametrize("kind", [np.int8, np.uint16, bool, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz])
@@ -65,8 +65,8 @@ def test_signs_and_values_survive_in_narrow_types(kind):
 
 
 def test_vectors_scalars_and_empty_tensors():
-    assert Plane(lazy(np.array([1.0, -7.0, 3.0]))).peak() == ((1,), -7.0)
-    assert Plane(lazy(np.array(2.5))).peak() == ((), 2.5)
+    assert Plane(lazy(np.array([1.0, -7.0, 3.0]))).peak() == (1,)
+    assert Plane(lazy(np.array(2.5))).peak() == ()
     with pytest.raises(wb.WorkbenchError, match="no values"):
         Plane(lazy(np.zeros((0, 3))))
 
@@ -83,7 +83,7 @@ def test_one_nan_in_100_million_shows_within_the_memory_bound(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.argwhere(np.isnan(tile.values)).tolist() == [[7654 // tile.step[0], 3210 // tile.step[1]]]
-    assert plane.peak()[0] == (7654, 3210)
+    assert plane.peak() == (7654, 3210)
     assert peak < 128 << 20
     path.unlink()
     assert np.isnan(plane.tile((360, 640), (5000, 9000), (0, 5000)).values).sum() == 1  # with no second read

@@ -186,3 +186,26 @@ def test_the_server_keeps_its_token_and_opens_on_the_tour(jupyterlab):
     start = requests.get(jupyterlab["url"], {"token": jupyterlab["token"]}, allow_redirects=False)
     assert start.headers["Location"].startswith("/lab/tree/01-tour.ipynb")
     assert requests.get(f"{jupyterlab['url']}api/contents/01-tour.ipynb", {"token": jupyterlab["token"]}).ok
+
+
+def test_the_table_answers_during_a_slow_read_which_can_be_stopped(notebook):
+    output = notebook.run(
+        "import concurrent.futures, threading\n"
+        "go, executor = threading.Event(), concurrent.futures.ThreadPoolExecutor(1)\n"
+        "executor.submit(go.wait, 300)\n"
+        "wb.open({'large': np.zeros((4000, 4000), np.float32), 'small': np.ones(3)}).explore(executor=executor)"
+    )
+    rows(output).first.click()
+    expect(output.get_by_text("Statistics: 0%")).to_be_visible()
+    output.get_by_label("name", exact=True).fill("large")
+    expect(output.get_by_role("status")).to_have_text("1 of 2 tensors")
+    notebook.screenshots("explorer-reading", output)
+    output.locator(".wb-heatmap").get_by_role("button", name="Stop").click()
+    expect(output.get_by_role("alert")).to_contain_text("Stopped")
+    output.get_by_role("button", name="Stop").click()
+    expect(output.locator("canvas")).to_have_count(0)
+    notebook.value("go.set()")
+    output.get_by_role("button", name="Try again").click()
+    drawn(output)
+    expect(output.locator(".wb-histogram")).to_be_visible()
+    notebook.value("executor.shutdown()")

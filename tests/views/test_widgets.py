@@ -2,9 +2,11 @@
 
 import gc
 import re
+import threading
 import weakref
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from queue import SimpleQueue
 
 import ipywidgets
 import numpy as np
@@ -14,9 +16,11 @@ import pytest
 import workbench as wb
 from tests.server import serve
 from workbench.core import progress
+from workbench.views.widgets import base
 from workbench.views.widgets import explorer as explorer_module
 from workbench.views.widgets import filters as filters_module
 from workbench.views.widgets.explorer import Explorer
+from workbench.views.widgets.heatmap import Heatmap
 from workbench.views.widgets.table import Table
 
 
@@ -169,7 +173,7 @@ def test_an_interrupt_ends_the_reading_and_offers_it_again():
     assert "Interrupted" in pane.html and "Reading" not in pane.html
     assert "shape" not in pane.heatmap._spec  # or the browser would start the next scan at once
     executor.is_on = False
-    pane._fetch.click()
+    pane._button.click()
     assert "wb-stats" in pane.html
     executor.is_on = True
     assert whole_tile(pane.heatmap)["error"] == "Interrupted."
@@ -204,9 +208,80 @@ def test_a_large_remote_tensor_is_fetched_only_when_asked(tmp_path, monkeypatch)
     with serve(tmp_path) as server:
         pane = wb.open(f"{server.url}/w.npy")["w"].explore()
         assert "wb-stats" not in pane.html and "shape" not in pane.heatmap._spec
-        pane._fetch.click()
+        pane._button.click()
+        finish_reading()
         assert "wb-stats" in pane.html
     pane.close()
+
+
+def finish_reading():
+    for thread in threading.enumerate():
+        if thread.name == "workbench widget":
+            thread.join(60)
+            assert not thread.is_alive()
+
+
+class Held(ThreadPoolExecutor):
+    """Its work waits until it is let go."""
+
+    def __init__(self):
+        super().__init__(1)
+        self.asked, self.go = threading.Event(), threading.Event()
+
+    def submit(self, work, *arguments):
+        self.asked.set()
+        return super().submit(lambda: self.go.wait(60) and work(*arguments))
+
+
+@pytest.fixture
+def slow(monkeypatch):
+    """An explorer, in the middle of reading its first tensor."""
+    monkeypatch.setattr(base, "_QUICK_BYTES", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", -1)
+    with Held() as executor:
+        explorer = wb.open({"a": np.full(4, 111.0), "b": np.full(4, 222.0)}).explore(executor=executor)
+        explorer.table.picked = 0
+        assert executor.asked.wait(60)
+        yield explorer, executor
+        explorer.close()
+        executor.go.set()
+        finish_reading()
+
+
+def test_the_table_answers_during_a_slow_read_and_the_last_click_wins(slow):
+    (explorer, executor), said = slow, []
+    assert len(ask(explorer.table, "rows", start=0, count=9)["cells"]) == 2
+    explorer.pane._side.observe(lambda change: said.append(change["new"]), "value")
+    explorer.table.picked = 1
+    executor.go.set()
+    finish_reading()
+    assert ">222<" in said[-1] and ">111<" not in "".join(said)
+
+
+def test_stop_ends_a_slow_read_and_offers_it_again(slow):
+    explorer, executor = slow
+    explorer.pane._button.click()
+    executor.go.set()
+    finish_reading()
+    assert "Stopped" in explorer.pane.html and "wb-stats" not in explorer.pane.html
+    explorer.pane._button.click()
+    finish_reading()
+    assert ">111<" in explorer.pane.html
+
+
+@pytest.mark.parametrize("end", [lambda heatmap: ask(heatmap, "stop"), lambda heatmap: heatmap.show(None)])
+def test_a_slow_tile_that_is_no_longer_wanted_ends_with_a_reply(monkeypatch, end):
+    monkeypatch.setattr(base, "_QUICK_BYTES", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", -1)
+    with Held() as executor:
+        heatmap, replies = Heatmap(wb.open({"w": np.eye(3)})["w"].lazy, executor=executor), SimpleQueue()
+        monkeypatch.setattr(heatmap, "send", lambda reply, *_: "progress" in reply or replies.put(reply))
+        heatmap._handle_custom_msg({"id": 1, "ask": "peak", "with": {"version": 0, "at": {}}}, [])
+        assert executor.asked.wait(60)
+        end(heatmap)
+        threading.Timer(0.5, executor.go.set).start()
+        assert replies.get(timeout=60)["error"].startswith("Stopped")
+    heatmap.close()
 
 
 def test_another_kind_of_pane_is_closed_when_the_next_comes():

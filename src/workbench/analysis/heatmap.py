@@ -87,7 +87,7 @@ class Plane:
         self._array = array
         self._kept: Array | None = None
         cells = _KEPT_BYTES // _float_type(array.dtype).block_bytes
-        if not any(source.remote for source in array.sources()):
+        if not array.remote:
             cells = min(cells, max(array.size // _VALUES_A_CELL, _FEWEST_CELLS))
         self._kept_step = _steps_within(self.shape, cells)
 
@@ -109,17 +109,15 @@ class Plane:
             bits = self._reduce(self._cropped(*spans), (steps[0], steps[1]))
         return Tile(_values(bits, self._array.dtype), (top, left), (steps[0], steps[1]))
 
-    def peak(self) -> tuple[Shape, float]:
-        """The full index of a NaN, or else of an Inf, or else of the largest magnitude; and that value."""
+    def peak(self) -> Shape:
+        """The full index of a NaN, or else of an Inf, or else of the largest magnitude."""
         corner = [cell * step for cell, step in zip(_argmax(self._reduction()), self._kept_step, strict=True)]
         cell = self._cropped(*((start, start + step) for start, step in zip(corner, self._kept_step, strict=True)))
         place = [start + inside for start, inside in zip(corner, _argmax(self._reduce(cell, (1, 1))), strict=True)]
         fibre = self._cropped(*((start, start + 1) for start in place))
-        bits = _bits(fibre.read(whole(fibre.shape)), fibre.dtype)
-        along = _argmax(bits)
+        along = _argmax(_bits(fibre.read(whole(fibre.shape)), fibre.dtype))
         index = dict(enumerate(along)) | self._at | dict(zip(self._axes, place, strict=True))
-        value = _values(bits[along].reshape(1), fibre.dtype).item()
-        return tuple(index.values())[len(index) - self._rank :], value
+        return tuple(index.values())[len(index) - self._rank :]
 
     def _cropped(self, *spans: Pair) -> LazyArray:
         sides = dict(zip(self._axes, spans, strict=True))

@@ -1,26 +1,31 @@
 """What the widgets share: their script and styles, request and reply, and closing."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
 import anywidget
 import ipywidgets
 
+from workbench.core.arrays import LazyArray
 from workbench.core.errors import WorkbenchError
 from workbench.core.progress import reported_to
 from workbench.core.text import printable
 from workbench.views import html
 
+_QUICK_BYTES = 50_000_000
 
-def _asset(name: str) -> str:
+
+def asset(name: str) -> str:
     return (files(__package__) / name).read_text(encoding="utf-8")
 
 
 def script(*names: str) -> str:
     """One JavaScript module: `shared.js`, then the named files beside it. There is no build step."""
-    return "\n".join(map(_asset, ("shared.js", *names)))
+    return "\n".join(map(asset, ("shared.js", *names)))
 
 
 def error_text(error: BaseException) -> str:
@@ -33,6 +38,18 @@ def error_text(error: BaseException) -> str:
 def progress_to(show: Callable[[str], object]) -> AbstractContextManager[None]:
     """Long work says how far it is through `show`. A bar of its own would go to Jupyter's log."""
     return reported_to(lambda label, done, total: show(f"{label}: {done / total:.0%}"))
+
+
+def is_slow(array: LazyArray | None) -> bool:
+    """Whether reading it would keep the kernel from answering for long enough to notice."""
+    return array is not None and (array.nbytes > _QUICK_BYTES or array.remote)
+
+
+def run(work: Callable[[], object], in_background: bool) -> None:
+    if in_background:
+        threading.Thread(target=work, name="workbench widget", daemon=True).start()
+    else:
+        work()
 
 
 def close_widget(widget: ipywidgets.Widget) -> None:
@@ -78,16 +95,22 @@ class Answering(Closing, anywidget.AnyWidget):
     An answer is a dict; a value under "data" travels as binary. An error goes back to be shown in the widget.
     """
 
-    _css = html.stylesheet() + "\n" + _asset("widgets.css")
+    _css = html.stylesheet() + "\n" + asset("widgets.css")
 
     def __init__(self, **traits: Any) -> None:
         super().__init__(**traits)
         self.on_msg(_reply)
 
+    def _is_slow(self) -> bool:
+        return False
+
+    def _report(self, request: dict[str, Any], progress: str) -> None:
+        self.send({"id": request.get("id"), "progress": progress})
+
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         """The reply to a request from the browser."""
         try:
-            with progress_to(lambda text: self.send({"id": request.get("id"), "progress": text})):
+            with progress_to(partial(self._report, request)):
                 reply = getattr(self, f"_answer_{request['ask']}")(**request.get("with", {}))
         except (Exception, KeyboardInterrupt) as error:  # Jupyter only logs these, and the widget would wait for ever
             reply = {"error": error_text(error)}
@@ -95,6 +118,9 @@ class Answering(Closing, anywidget.AnyWidget):
 
 
 def _reply(widget: Answering, request: dict[str, Any], _: object) -> None:
-    reply = widget.answer(request)
-    buffers = [reply.pop("data")] if "data" in reply else None
-    widget.send(reply, buffers)
+    def work() -> None:
+        reply = widget.answer(request)
+        buffers = [reply.pop("data")] if "data" in reply else None
+        widget.send(reply, buffers)
+
+    run(work, in_background=widget._is_slow())

@@ -22,7 +22,7 @@ def diagnosis_explorer(case: Case, causes: Sequence[Cause]) -> Explorer:
     def select(numbers: Sequence[int]) -> pd.DataFrame:
         return report.tensors_table(case, list(dict.fromkeys(row for n in numbers for row in causes[n - 1].rows)))
 
-    heading = html.tag("div", html.tag("b", "Diagnosis", cls="wb-title"), " ", diagnosis.headline(case, causes))
+    heading = html.heading("Diagnosis", diagnosis.headline(case, causes))
     hint = "Click a cause to see its tensors."
     return Explorer(table, lambda number: _tensors(case, causes[number - 1]), select, heading=heading, hint=hint)
 

@@ -7,9 +7,7 @@ function shape(tag, attributes, ...children) {
   return element;
 }
 
-const quiet = (...content) => make("span", "wb-quiet", {}, ...content);
 const mono = (text) => make("b", "wb-mono", {}, text);
-const button = (text, onclick, more = {}) => make("button", "wb-button", { onclick, ...more }, text);
 const short = (value) => String(Number(value.toPrecision(3)));
 
 function head() {
@@ -31,7 +29,7 @@ function search(act) {
 
   function draw(state) {
     box.placeholder = state.hint;
-    if (!flag.length) flag.append(...[["", "all rows"], ...state.flags].map(([value, text]) => new Option(text, value)));
+    if (!flag.length) flag.append(...[["", "All rows"], ...state.flags].map(([value, text]) => new Option(text, value)));
     note.textContent = state.note ?? "";
   }
   return [[make("div", "wb-bar", {}, box, flag), note], draw];
@@ -143,11 +141,7 @@ function pictures(act) {
 
 function render({ model, el }) {
   const error = errorBanner();
-  const act = (action, ...values) =>
-    ask(model, "act", { action, arguments: values }).then(
-      () => error.show(""),
-      (failure) => error.show(failure.message),
-    );
+  const act = (action, ...values) => error.watch(ask(model, "act", { action, arguments: values }));
   const [elements, draw] = { head, search, near, row, pictures }[model.get("kind")](act);
   el.append(frame("wb-embeddings tex2jax_ignore mathjax_ignore", ...elements, error.element));
   const redraw = () => Object.keys(model.get("state")).length && draw(model.get("state"));

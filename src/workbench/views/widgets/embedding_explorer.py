@@ -1,7 +1,6 @@
 """The embedding explorer: search for a token, read its row, and follow its neighbours."""
 
 from collections.abc import Callable
-from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from workbench.core.arrays import MemoryArray
 from workbench.core.errors import ArgumentError
 from workbench.core.text import number, plural, printable
 from workbench.views.label_layout import place_labels
-from workbench.views.widgets.base import Answering, Panel, script
+from workbench.views.widgets.base import Answering, Panel, asset, script
 from workbench.views.widgets.heatmap import Heatmap
 from workbench.views.widgets.table import Table
 
@@ -31,7 +30,7 @@ class _Part(Answering):
     """One of the explorer's own pieces. The browser draws `state`, and asks for the `actions` by name."""
 
     _esm = script("embedding_explorer.js")
-    _css = (files(__package__) / "embedding_explorer.css").read_text(encoding="utf-8")  # the tables bring the rest
+    _css = asset("embedding_explorer.css")  # the tables bring the rest
 
     kind = traitlets.Unicode().tag(sync=True)
     state = traitlets.Dict().tag(sync=True)

@@ -1,7 +1,10 @@
 """A table above a pane that shows the chosen row. Stores, diffs and diagnoses each bring their own pane."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import ipywidgets
@@ -11,11 +14,12 @@ from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size
 from workbench.views import html
 from workbench.views.html import Html
-from workbench.views.widgets.base import Panel, close_widget, error_text, progress_to
+from workbench.views.widgets.base import Panel, close_widget, error_text, is_slow, progress_to, run
 from workbench.views.widgets.heatmap import Heatmap
 from workbench.views.widgets.table import Table
 
 _UNASKED_REMOTE_BYTES = 100_000_000  # a click must not start a long download
+_STOP = "Stop"
 
 
 class Detail(NamedTuple):
@@ -33,16 +37,20 @@ def _markup(*content: Html | None) -> str:
 
 
 class DetailPane(Panel):
-    """Shows one `Detail` after another in the same few widgets, beginning with `first` or else the `hint`."""
+    """Shows one `Detail` after another in the same few widgets, beginning with `first` or else the `hint`.
+
+    A slow read runs in the background, so that the table goes on answering. It ends when its turn is over.
+    """
 
     def __init__(self, hint: str = "", executor: ExecutorLike = None, first: Detail | None = None) -> None:
-        self._head, self._side = ipywidgets.HTML(_markup(html.tag("div", hint, cls="wb-quiet"))), ipywidgets.HTML()
-        self._fetch = ipywidgets.Button(layout={"display": "none", "width": "fit-content"})
-        self._fetch.on_click(lambda _: self._read())
+        self._head, self._side = ipywidgets.HTML(_markup(html.quiet(hint))), ipywidgets.HTML()
+        self._button = ipywidgets.Button(layout={"display": "none", "width": "fit-content"})
+        self._button.on_click(self._press)
         self.heatmap = Heatmap(executor=executor)
-        self._detail: Detail | None = None
-        super().__init__([self._head, Panel([Panel([self._side, self._fetch]), self.heatmap], "wb-split")])
-        self._is_in_sight = False  # until then, progress is the cell's usual bar
+        self._detail = Detail(Html())
+        self._turn, self._changing, self._reading = 0, threading.RLock(), threading.Lock()
+        super().__init__([self._head, Panel([Panel([self._side, self._button]), self.heatmap], "wb-split")])
+        self._is_in_sight = False  # until then, the cell waits for the read and shows its usual bar
         try:
             if first:
                 self.show(first)
@@ -57,39 +65,76 @@ class DetailPane(Panel):
         return self._head.value + self._side.value
 
     def show(self, detail: Detail) -> None:
+        self._next_turn()
         self._detail, array = detail, detail.array
         self._head.value = _markup(detail.head)
-        if array and array.nbytes > _UNASKED_REMOTE_BYTES and any(source.remote for source in array.sources()):
+        if array and array.nbytes > _UNASKED_REMOTE_BYTES and array.remote:
             self._offer(f"Fetch {byte_size(array.nbytes)} and draw")
         else:
             self._read()
 
+    def close(self) -> None:
+        self._next_turn()
+        super().close()
+
+    def _next_turn(self) -> int:
+        with self._changing:
+            self._turn += 1
+            return self._turn
+
+    @contextmanager
+    def _during(self, turn: int) -> Iterator[None]:
+        """Change the pane, unless it has moved on."""
+        with self._changing:
+            if turn != self._turn:
+                raise CancelledError
+            yield
+
+    def _put(self, content: Html | None, action: str = "") -> None:
+        self._side.value = _markup(self._detail.side, content)
+        self._button.description, self._button.layout.display = action, None if action else "none"
+
     def _offer(self, action: str, why: Html | None = None) -> None:
         """Read nothing until the button is pressed."""
-        assert self._detail
+        self._next_turn()
         self.heatmap.show(None)
-        self._side.value = _markup(self._detail.side, why)
-        self._fetch.description, self._fetch.layout.display = action, None
+        self._put(why, action)
+
+    def _press(self, button: ipywidgets.Button) -> None:
+        if button.description == _STOP:
+            self._offer("Try again", html.banner("note", "Stopped."))
+        elif button.description:
+            self._read()
 
     def _read(self) -> None:
-        assert self._detail
-        _, side, scanned, array, labels = self._detail
-        self._fetch.layout.display = "none"
+        turn, (_, _, scanned, array, labels) = self._next_turn(), self._detail
+        in_background = self._is_in_sight and is_slow(array)
         self.heatmap.show(array, labels)
-
-        def say(text: str) -> None:
-            self._side.value = _markup(side, html.tag("div", text, cls="wb-quiet"))
-
-        say("Reading…" if scanned else "")
         if scanned:
+            self._put(html.quiet("Reading…"), _STOP * in_background)
+            run(partial(self._scan, scanned, turn, self._reading if in_background else nullcontext()), in_background)
+        else:
+            self._put(None)
+
+    def _scan(self, scanned: Callable[[], Html], turn: int, queue: AbstractContextManager[Any]) -> None:
+        def say(text: str) -> None:
+            with self._during(turn):
+                self._put(html.quiet(text), self._button.description)
+
+        with queue, suppress(CancelledError):
+            say("Reading…")  # or not, if rows were passed while this one waited
             try:
                 with progress_to(say) if self._is_in_sight else nullcontext():
-                    self._side.value = _markup(side, scanned())
+                    found = scanned()
             except Exception as error:  # Jupyter would only log it
-                self._offer("Try again", html.banner("error", error_text(error)))
+                with self._during(turn):
+                    self._offer("Try again", html.banner("error", error_text(error)))
             except KeyboardInterrupt as interrupt:
                 self._offer("Try again", html.banner("note", error_text(interrupt)))
                 raise  # the caller may be a cell, which has to stop
+            else:
+                with self._during(turn):
+                    self._put(found)
 
 
 class Explorer(Panel):

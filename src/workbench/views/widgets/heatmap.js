@@ -14,7 +14,7 @@ function slider(spec, axis, moved) {
   input.value = -1;
   input.oninput = () => (follow(), moved(axis, Number(input.value)));
   follow();
-  return make("label", "wb-slider", {}, make("span", "wb-quiet", {}, name), input, shown);
+  return make("label", "wb-slider", {}, quiet(name), input, shown);
 }
 
 /** Everything for one array. Returns its element, and the function that redraws it. */
@@ -37,12 +37,13 @@ function heatmap(model, spec, preferences) {
   const canvas = make("canvas", "", { tabIndex: 0, role: "img", "aria-label": "heatmap" });
   const readout = make("span", "wb-readout");
   const legend = make("span", "wb-legend");
-  const find = make("button", "wb-button", { onclick: findPeak }, "Find largest");
-  const reset = make("button", "wb-button", { onclick: startAgain }, "Reset");
-  const absolute = make("button", "wb-button", { title: "Colour by magnitude alone" }, "Magnitude");
+  const find = button("Find largest", findPeak);
+  const reset = button("Reset", startAgain);
+  const stop = button("Stop", () => ask(model, "stop"), { hidden: true });
+  const absolute = button("Magnitude", null, { title: "Colour by magnitude alone" });
   absolute.onclick = () => ((preferences.magnitudes = !preferences.magnitudes), restyle());
   const sliders = spare.map((axis) => slider(spec, axis, hold));
-  const tools = make("div", "wb-tools", {}, legend, find, absolute, reset);
+  const tools = make("div", "wb-tools", {}, legend, stop, find, absolute, reset);
   const foot = make("div", "wb-foot", {}, readout);
   const element = make("div", "", {}, tools, canvas, make("div", "wb-sliders", {}, ...sliders), foot, error.element);
 
@@ -65,6 +66,12 @@ function heatmap(model, spec, preferences) {
   const colour = (each) => (each.image = colourTile(each, scene.colours, preferences.magnitudes));
   const isWhole = (view) => view.every(([start, stop], side) => stop - start >= size[side]);
 
+  /** Ask the kernel. A read that lasts says how far it is, and can be stopped. */
+  function read(what, details) {
+    const report = (text) => ((readout.textContent = text), (stop.hidden = false));
+    return ask(model, what, details, report).finally(() => (stop.hidden = true));
+  }
+
   const fetchTile = oneAtATime(async () => {
     const [rows, columns] = scene.view.map(([start, stop]) => [Math.floor(start), Math.ceil(stop)]);
     const wanted = { version: spec.version, at: { ...at }, cells: scene.plot.size, rows, columns };
@@ -72,7 +79,7 @@ function heatmap(model, spec, preferences) {
     asked = JSON.stringify(wanted);
     canvas.setAttribute("aria-busy", true);
     try {
-      const reply = await ask(model, "tile", wanted, (text) => (readout.textContent = text));
+      const reply = await read("tile", wanted);
       tile = { ...reply, at: wanted.at, values: new (reply.wide ? Float64Array : Float32Array)(reply.data) };
       colour(tile);
       if (isWhole([rows, columns]) && JSON.stringify(at) === JSON.stringify(wanted.at)) overview = tile;
@@ -192,7 +199,7 @@ function heatmap(model, spec, preferences) {
 
   async function findPeak() {
     try {
-      const { index } = await ask(model, "peak", { version: spec.version, at });
+      const { index } = await read("peak", { version: spec.version, at });
       const centre = axes.map((axis) => (index[axis] ?? 0) + 0.5);
       look(centre.map((middle) => [middle, middle]));
       moveSliders((axis) => index[axis]);

@@ -1,7 +1,9 @@
 """A zoomable heatmap of any lazy array. The kernel sends tiles the size of the screen; the browser colours them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import traitlets
 
@@ -11,9 +13,17 @@ from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size
 from workbench.views.colours import HEATMAP
-from workbench.views.widgets.base import Answering, script
+from workbench.views.widgets.base import Answering, is_slow, script
 
 _MOST_CELLS = 2048  # along one side of a tile
+
+
+class _Subject(NamedTuple):
+    """Replaced as a whole, so that a read still running in the background cannot mix up two arrays."""
+
+    version: int
+    array: LazyArray | None
+    planes: dict[tuple[Pair, ...], Plane]  # by the positions held on spare axes
 
 
 class Heatmap(Answering):
@@ -22,8 +32,6 @@ class Heatmap(Answering):
     _esm = script("heatmap_paint.js", "heatmap.js")
 
     _spec = traitlets.Dict().tag(sync=True)
-    _array: LazyArray | None
-    _planes: dict[tuple[Pair, ...], Plane]  # by the positions held on spare axes
 
     def __init__(
         self,
@@ -34,17 +42,18 @@ class Heatmap(Answering):
         executor: ExecutorLike = None,
     ) -> None:
         self._height, self._executor = height, executor
+        self._reading, self._stop = threading.Lock(), threading.Event()
         super().__init__(_spec=self._take(array, labels, 0))
 
     def show(self, array: LazyArray | None, labels: Sequence[str] = ()) -> None:
         self._spec = self._take(array, labels, self._spec["version"] + 1)
 
     def close(self) -> None:
-        self._array, self._planes = None, {}
+        self._subject = _Subject(-1, None, {})
         super().close()
 
     def _take(self, array: LazyArray | None, labels: Sequence[str], version: int) -> dict[str, Any]:
-        self._array, self._planes = array, {}
+        self._subject = _Subject(version, array, {})
         if array is None or not array.size:
             return {"version": version}
         return {
@@ -58,21 +67,36 @@ class Heatmap(Answering):
             "colours": HEATMAP,
         }
 
-    def _plane(self, version: int, at: Mapping[str, int]) -> Plane:
-        if self._array is None or version != self._spec["version"]:
-            raise ArgumentError("This heatmap now shows something else.")
-        held = tuple(sorted((int(axis), position) for axis, position in at.items()))
-        if held not in self._planes:
-            # The plane over all slices costs the most to make, so it stays while the sliders move.
-            self._planes = {key: plane for key, plane in self._planes.items() if not key}
-            self._planes[held] = Plane(self._array, dict(held), self._executor)
-        return self._planes[held]
+    def _is_slow(self) -> bool:
+        return is_slow(self._subject.array)
+
+    def _report(self, request: dict[str, Any], progress: str) -> None:
+        """Raising here ends a read that is no longer wanted."""
+        if self._stop.is_set() or request["with"]["version"] != self._subject.version:
+            raise ArgumentError("Stopped. Press Reset to read it again.")
+        super()._report(request, progress)
+
+    @contextmanager
+    def _plane(self, version: int, at: Mapping[str, int]) -> Iterator[Plane]:
+        with self._reading if self._is_slow() else nullcontext():  # one slow read at a time
+            self._stop.clear()
+            current, array, planes = self._subject
+            if array is None or version != current:
+                raise ArgumentError("This heatmap now shows something else.")
+            held = tuple(sorted((int(axis), position) for axis, position in at.items()))
+            if held not in planes:
+                # The plane over all slices costs the most to make, so it stays while the sliders move.
+                for other in [key for key in planes if key]:
+                    del planes[other]
+                planes[held] = Plane(array, dict(held), self._executor)
+            yield planes[held]
 
     def _answer_tile(
         self, version: int, at: Mapping[str, int], cells: Pair, rows: Pair, columns: Pair
     ) -> dict[str, Any]:
         down, across = (min(max(int(count), 1), _MOST_CELLS) for count in cells)
-        tile = self._plane(version, at).tile((down, across), rows, columns)
+        with self._plane(version, at) as plane:
+            tile = plane.tile((down, across), rows, columns)
         scale = tile.colour_scale()
         return {
             "shape": tile.values.shape,
@@ -84,5 +108,9 @@ class Heatmap(Answering):
         }
 
     def _answer_peak(self, version: int, at: Mapping[str, int]) -> dict[str, Any]:
-        index, value = self._plane(version, at).peak()
-        return {"index": index, "value": repr(value)}  # JSON has no NaN
+        with self._plane(version, at) as plane:
+            return {"index": plane.peak()}
+
+    def _answer_stop(self) -> dict[str, Any]:
+        self._stop.set()
+        return {}

@@ -2,18 +2,13 @@
 
 function render({ model, el }) {
   const error = errorBanner();
-  const send = (what, details) =>
-    ask(model, what, details).then(
-      () => error.show(""),
-      (failure) => error.show(failure.message),
-    );
+  const send = (what, details) => error.watch(ask(model, what, details));
   const input = make("input", "wb-mono", { type: "text", spellcheck: false, "aria-label": "number" });
   input.onchange = () => send("change", { text: input.value });
   onKeys(input, { Enter: input.onchange }); // JupyterLab would keep Enter from the box
-  const button = (label, onclick) => make("button", "wb-button", { onclick }, label);
   const scaled = (factor) => () => send("change", { text: String(input.value * factor) });
   const buttons = [button("÷ 10", scaled(0.1)), button("× 10", scaled(10)), button("Reset", () => send("reset"))];
-  const hint = make("span", "wb-quiet", {}, "Type a number and press Enter, or click a bit to flip it.");
+  const hint = quiet("Type a number and press Enter, or click a bit to flip it.");
   const [block, picture] = [make("div", "wb-block"), make("div")];
 
   picture.onclick = ({ target }) => {
@@ -36,7 +31,7 @@ function render({ model, el }) {
       const about = { title: String(value), "aria-label": `value ${position}`, "aria-pressed": position === at };
       return make("button", "", { ...about, onclick: () => send("choose", { position }) }, stem, dot);
     });
-    block.replaceChildren(...columns, make("span", "wb-quiet", {}, "Click a value. Each dot is what Q4_0 stores."));
+    block.replaceChildren(...columns, quiet("Click a value. Each dot is what Q4_0 stores."));
     block.hidden = values.length < 2;
   }
 

@@ -1,12 +1,11 @@
 """The widget of `NumberFormats`: type a number or flip a bit, and see how each format stores the result."""
 
-from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import traitlets
 
 from workbench.analysis.number_formats import BLOCK, rounded_block
-from workbench.views.widgets.base import Answering, script
+from workbench.views.widgets.base import Answering, asset, script
 
 if TYPE_CHECKING:
     from workbench.views.number_formats import NumberFormats
@@ -16,7 +15,7 @@ class NumberFormatsWidget(Answering):
     """`formats` is the `NumberFormats` now shown."""
 
     _esm = script("number_formats.js")
-    _css = Answering._css + (files(__package__) / "number_formats.css").read_text(encoding="utf-8")
+    _css = Answering._css + asset("number_formats.css")
 
     _state = traitlets.Dict().tag(sync=True)
 

@@ -12,9 +12,17 @@ function make(tag, className, properties = {}, ...children) {
   return element;
 }
 
+const button = (text, onclick, more = {}) => make("button", "wb-button", { onclick, ...more }, text);
+const quiet = (...content) => make("span", "wb-quiet", {}, ...content);
+
 /** A widget's outer element, inside which keys are ours and not the notebook's shortcuts. */
 function frame(className, ...children) {
   return make("div", `wb wb-widget ${className}`, { "data-lm-suppress-shortcuts": "true" }, ...children);
+}
+
+function save(model, trait, value) {
+  model.set(trait, value);
+  model.save_changes();
 }
 
 /** Run the kernel's `_answer_<what>`. The reply's binary part, if any, is an ArrayBuffer under `data`. */
@@ -53,11 +61,16 @@ function oneAtATime(work) {
   };
 }
 
-/** A banner for errors. `show("")` hides it. */
+/** A banner for errors. `show("")` hides it, and `watch(promise)` shows how that ends. */
 function errorBanner() {
   const element = make("div", "wb-banner wb-error", { hidden: true, role: "alert" });
   const show = (message) => Object.assign(element, { textContent: message, hidden: !message });
-  return { element, show };
+  const watch = (promise) =>
+    promise.then(
+      () => show(""),
+      (failure) => show(failure.message),
+    );
+  return { element, show, watch };
 }
 
 /** Call `actions[event.key]`, and keep that key from the page. */

@@ -5,11 +5,6 @@ const PAGE = 200;
 const NARROWEST = { name: 28, other: 16 }; // characters
 const TALLEST = 8e6; // browsers refuse much taller elements
 
-function save(model, trait, value) {
-  model.set(trait, value);
-  model.save_changes();
-}
-
 function filterBar(model, enterRows) {
   const boxes = model.get("_spec").filters.map(({ key, hint, choices }) => {
     const options = choices.map((choice) => new Option(choice, choice));

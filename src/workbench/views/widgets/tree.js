@@ -17,7 +17,7 @@ function moduleTree(model, showError) {
     const branch = depth ? [path, leaf] : [];
     const twisty = make("span", "wb-twisty");
     const item = make("div", "wb-node", { role: "treeitem", title: path, "data-branch": JSON.stringify(branch) });
-    item.append(twisty, make("span", "wb-label", {}, label), make("span", "wb-quiet", {}, grouped(count)));
+    item.append(twisty, make("span", "wb-label", {}, label), quiet(grouped(count)));
     item.style.paddingLeft = `${2 + Math.max(depth - 1, 0) * 12}px`;
     const below = make("div", "", { role: "group", hidden: true });
     let loading = null;
@@ -40,8 +40,7 @@ function moduleTree(model, showError) {
     }
 
     function choose() {
-      model.set("branch", branch);
-      model.save_changes();
+      save(model, "branch", branch);
       open(true);
     }
 
