@@ -1,6 +1,17 @@
+from fnmatch import fnmatchcase
+from itertools import product
+
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import workbench as wb
+from workbench.core.selection import by_name
+
+NAMES = wb.open(
+    {"".join(name): np.ones(1) for size in (1, 2, 3) for name in product("ab.[]", repeat=size)}
+).checkpoint.listing
 
 
 @pytest.mark.parametrize(
@@ -11,11 +22,11 @@ def test_every_call_reads_a_pattern_alike(pattern, count):
     store = wb.example()
     chosen = set(store.select(pattern))
     assert len(chosen) == count and all(".mlp." in name for name in chosen)
-    for given in (pattern, (pattern,)):
-        assert set(store.select(given)) == chosen
-        assert set(store) - set(store.drop(given)) == chosen
-        assert set(store.cast({given: "float64"}).select(dtype="float64")) == chosen
-        turned = store.transpose(given)
+    for form in (pattern, (pattern,)):
+        assert set(store.select(form)) == chosen
+        assert set(store) - set(store.drop(form)) == chosen
+        assert set(store.cast({form: "float64"}).select(dtype="float64")) == chosen
+        turned = store.transpose(form)
         assert {name for name in store if turned[name].shape != store[name].shape} == chosen
 
 
@@ -30,3 +41,10 @@ def test_each_pattern_of_an_edit_must_match():
     for edit in (store.drop, lambda patterns: store.cast({patterns: "float16"})):
         with pytest.raises(KeyError, match="mpl"):
             edit(("*.self_attn.*", "*.mpl.*"))
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.text("ab.*?[]!", max_size=6).filter(lambda text: set(text) & set("*?[")))
+def test_a_glob_that_matches_whole_names_agrees_with_fnmatch(glob):
+    if glob not in NAMES and (expected := {name for name in NAMES.names if fnmatchcase(name, glob)}):
+        assert set(NAMES.names[by_name(NAMES, glob)]) == expected

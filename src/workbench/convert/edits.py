@@ -36,13 +36,6 @@ def with_absent(checkpoint: Checkpoint) -> Listing:
     return Listing.join([checkpoint.listing, Listing.of(dict.fromkeys(checkpoint.absent, zeros((), dtypes.UINT8)))])
 
 
-def _rows(listing: Listing, pattern: Selector) -> list[int]:
-    """Like `required_rows`, and each entry of a list must match something."""
-    if isinstance(pattern, list | tuple) and not all(item in listing for item in pattern):
-        return sorted({row for item in pattern for row in selection.required_rows(listing, item)})
-    return selection.required_rows(listing, pattern)
-
-
 def rename(checkpoint: Checkpoint, rule: Rule, replacement: Any = None) -> Checkpoint:
     everything, count = with_absent(checkpoint), len(checkpoint.listing)
     names = _new_names(everything, rule, replacement)
@@ -84,7 +77,7 @@ def _new_names(listing: Listing, rule: Rule, replacement: Any) -> list[str]:
 def drop(checkpoint: Checkpoint, pattern: Selector) -> Checkpoint:
     everything, count = with_absent(checkpoint), len(checkpoint.listing)
     kept = np.ones(len(everything), bool)
-    kept[_rows(everything, pattern)] = False
+    kept[selection.required_rows(everything, pattern)] = False
     absent = {name: why for (name, why), keep in zip(checkpoint.absent.items(), kept[count:], strict=True) if keep}
     return changed(checkpoint, listing=checkpoint.listing.take(kept[:count]), absent=absent)
 
@@ -92,7 +85,7 @@ def drop(checkpoint: Checkpoint, pattern: Selector) -> Checkpoint:
 def each(checkpoint: Checkpoint, pattern: Selector, edit: Callable[[LazyArray], LazyArray]) -> Checkpoint:
     """Apply `edit` to each chosen tensor. Those that were tied to each other stay tied."""
     listing, arrays = checkpoint.listing, {}
-    for row in _rows(listing, pattern):
+    for row in selection.required_rows(listing, pattern):
         try:
             arrays[row] = edit(listing.array(row))
         except ArgumentError as error:
@@ -124,7 +117,7 @@ def _with_values(checkpoint: Checkpoint, values: Iterable[tuple[Selector, Any]],
         if isinstance(pattern, str) and pattern not in listing and (add or pattern in checkpoint.absent):
             added[pattern] = new
         else:
-            arrays |= dict.fromkeys(_rows(listing, pattern), new)
+            arrays |= dict.fromkeys(selection.required_rows(listing, pattern), new)
     checkpoint = changed(checkpoint, listing=listing.with_arrays(arrays))
     return _appended(checkpoint, Listing.of(added)) if added else checkpoint
 

@@ -10,6 +10,7 @@ import numpy as np
 from workbench.core import dtypes, layout
 from workbench.core.arrays import LazyArray, MappedArray
 from workbench.core.checkpoint import Checkpoint
+from workbench.core.config import text_part
 from workbench.core.dtypes import Array, DType
 from workbench.core.errors import ArgumentError
 from workbench.core.names import close_matches
@@ -62,10 +63,9 @@ def architecture_for(config: Mapping[str, Any]) -> str | None:
 def head_counts(checkpoint: Checkpoint) -> tuple[int, int] | None:
     """The numbers of query heads and of key/value heads, from GGUF metadata or a config."""
     key = f"{architecture_of(checkpoint)}.attention.head_count"
-    text = checkpoint.config.get("text_config")
     for source, heads, shared in (
         (checkpoint.metadata, key, f"{key}_kv"),
-        (text if isinstance(text, Mapping) else checkpoint.config, "num_attention_heads", "num_key_value_heads"),
+        (text_part(checkpoint.config) or checkpoint.config, "num_attention_heads", "num_key_value_heads"),
         (checkpoint.config, "n_heads", "n_kv_heads"),
     ):
         counts = str(source.get(heads)), str(source.get(shared, source.get(heads)))

@@ -47,11 +47,13 @@ def by_name(listing: Listing, pattern: Selector) -> Array:
         mask[listing.order] = pattern  # one for each row of the table
     elif isinstance(pattern, str) and pattern in listing:
         mask[listing.rows[pattern]] = True
-    elif isinstance(pattern, str | re.Pattern):
-        for regex in _as_regexes(pattern) if isinstance(pattern, str) else [pattern]:
-            mask[:] = [regex.search(name) is not None for name in listing.names.tolist()]
-            if mask.any():
-                break
+    elif isinstance(pattern, re.Pattern):
+        mask[:] = [pattern.search(name) is not None for name in listing.names.tolist()]
+    elif isinstance(pattern, str):
+        needle = max(re.split(r"(?s)\[.*\]|[*?]", pattern), key=len)  # most names are ruled out without a regex
+        likely = [(row, name) for row, name in enumerate(listing.names.tolist()) if needle in name]
+        matches = ([row for row, name in likely if regex.search(name)] for regex in _as_regexes(pattern))
+        mask[next(filter(None, matches), [])] = True
     elif isinstance(pattern, pd.Series) and pd.api.types.is_bool_dtype(pattern):
         return by_name(listing, pattern.index[pattern.fillna(False).to_numpy(bool)])
     elif isinstance(pattern, pd.DataFrame) or (isinstance(pattern, pd.Series) and pattern.index.name == "name"):

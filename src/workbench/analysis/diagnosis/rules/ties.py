@@ -8,11 +8,10 @@ import numpy as np
 from workbench.analysis.diagnosis.case import Case, Edit
 from workbench.analysis.diagnosis.patterns import like, of_kinds
 from workbench.analysis.diagnosis.roles import LM_HEAD, TOKENS
+from workbench.core.config import TIE_KEY, stated_tie
 from workbench.core.scan import Job, scan
 from workbench.core.text import number
 from workbench.core.tiles import Box
-
-_SETTING = "tie_word_embeddings"
 
 
 def _table_for(case: Case, head: str) -> str | None:
@@ -29,7 +28,7 @@ def _tie(case: Case, copies: dict[str, str], model_ties: bool, reason: str) -> N
     if model_ties:
         cause = case.report("tied weights", "harmless", (), evidence, "Nothing is missing.")
     else:
-        cause = case.report("tied weights", "fix_config", (), evidence, f"Set {_SETTING} to true, or copy the table.")
+        cause = case.report("tied weights", "fix_config", (), evidence, f"Set {TIE_KEY} to true, or copy the table.")
     items = [((old,), (new,)) for new, old in copies.items()]
     case.apply(cause, Edit("tie", items), {new: case.have[old] for new, old in copies.items()})
 
@@ -53,7 +52,7 @@ def stored_once(case: Case) -> None:
             _tie(case, copies, True, "The encoder and the decoder share one table.")
     for head in case.missing(LM_HEAD):
         table = _table_for(case, head)
-        ours, theirs = None if expected.is_own else case.found.config.get(_SETTING), expected.config.get(_SETTING)
+        ours, theirs = None if expected.is_own else stated_tie(case.found.config), stated_tie(expected.config)
         theirs = theirs if expected.ties is None else False
         if table and (ours or theirs or case.found.metadata.get(case.stored_name(head) or head) == table):
             owner = "model" if theirs else "checkpoint"
@@ -65,9 +64,9 @@ def stored_once(case: Case) -> None:
                 "unknown" if theirs is None else "data_missing",
                 [head],
                 f"The checkpoint has no {head}" + (", and the model does not tie it." if theirs is False else "."),
-                f"If the weights were trained with {_SETTING}, tie them, and nothing is lost.",
+                f"If the weights were trained with {TIE_KEY}, tie them, and nothing is lost.",
                 "A head that is tied to the token table is stored once; an untied one that is absent was not saved. "
-                f"{_SETTING} in the config that the weights were trained with settles it.",
+                f"{TIE_KEY} in the config that the weights were trained with settles it.",
             )
 
 
@@ -105,7 +104,7 @@ def stored_twice(case: Case) -> None:
     ]
     pairs = [(group[0], name) for group in groups for name in group[1:]]
     heads = case.extra(LM_HEAD)
-    if case.expected.ties is None and case.expected.config.get(_SETTING):
+    if case.expected.ties is None and stated_tie(case.expected.config):
         heads += [name for name in of_kinds(case.wanted_kinds, LM_HEAD) if name in case.have and case.stored_name(name)]
     pairs += [(table, head) for head in heads if (table := _table_for(case, head))]
     for table, head in pairs:
@@ -116,14 +115,12 @@ def stored_twice(case: Case) -> None:
             case.edit(
                 case.close("tied weights", "harmless", [head], evidence, "The copy is not needed."), "drop", [head]
             )
-        elif result.differing and (
-            head in case.want or (case.expected.config.get(_SETTING) and not case.expected.model)
-        ):
+        elif result.differing and (head in case.want or (stated_tie(case.expected.config) and not case.expected.model)):
             (case.report if head in case.want else case.close)(
                 "untied weights",
                 "fix_config",
                 [table, head] if head in case.want else [head],
                 f"The model ties {head} to {table}, but {result.differing:,} of their stored values differ: "
                 f"they peak at {number(result.peaks[1])} and {number(result.peaks[0])}.",
-                f"Set {_SETTING} to false. Otherwise one of the two may overwrite the other, with no error.",
+                f"Set {TIE_KEY} to false. Otherwise one of the two may overwrite the other, with no error.",
             )
