@@ -23,6 +23,11 @@ def lined_up(found, expected):
     return align(wb.open(arrays(found)).checkpoint, wb.open(arrays(expected)).checkpoint)
 
 
+def pairs(alignment):
+    both = zip(alignment.found.listing.names, alignment.listing.names, strict=True)
+    return {name: partner for name, partner in both if partner in alignment.expected.listing}
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -45,8 +50,8 @@ def lined_up(found, expected):
 def test_names_are_paired_in_both_directions(changes):
     model = llama()
     other = renamed(model, *changes)
-    assert lined_up(other, model).pairs == dict(zip(other, model, strict=True))
-    assert lined_up(model, other).pairs == dict(zip(model, other, strict=True))
+    assert pairs(lined_up(other, model)) == dict(zip(other, model, strict=True))
+    assert pairs(lined_up(model, other)) == dict(zip(model, other, strict=True))
 
 
 def test_equal_names_give_the_listing_itself():
@@ -75,7 +80,7 @@ def test_a_weak_guess_pairs_nothing(found, expected):
 def test_the_weights_are_preferred_to_their_moving_average():
     found = renamed(llama(), ("", "state_dict.")) | renamed(llama(), ("", "ema_state."))
     alignment = lined_up(found, llama())
-    assert alignment.pairs == {f"state_dict.{name}": name for name in llama()}
+    assert pairs(alignment) == {f"state_dict.{name}": name for name in llama()}
     assert "ema_state.lm_head.weight" in alignment.listing
 
 

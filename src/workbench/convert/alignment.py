@@ -62,12 +62,6 @@ class Alignment:
     translation: Translation | None = None
 
     @cached_property
-    def pairs(self) -> dict[str, str]:
-        """Every found name that has a partner, with that partner's name."""
-        theirs = self.expected.listing.rows
-        return {name: name for name in self.found.listing.rows if name in theirs} | dict(self.renamed)
-
-    @cached_property
     def listing(self) -> Listing:
         """`found`'s tensors, row for row, under `expected`'s names and in its layout. The unpaired keep their names.
 
@@ -118,7 +112,7 @@ def align(found: Checkpoint, expected: Checkpoint) -> Alignment:
     """Pair names across prefixes, wrappers, nesting, renamed modules and GGUF's scheme, and never on a weak guess.
 
     >>> ours, theirs = wb.open({"module.fc.weight": np.ones(2)}), wb.open({"fc.weight": np.ones(2)})
-    >>> align(ours.checkpoint, theirs.checkpoint).pairs
+    >>> align(ours.checkpoint, theirs.checkpoint).renamed
     {'module.fc.weight': 'fc.weight'}
     """
     a, b = found.listing, expected.listing

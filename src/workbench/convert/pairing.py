@@ -9,7 +9,7 @@ from workbench.convert.experts import experts_like
 from workbench.core.arrays import LazyArray, MemoryArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.listing import Listing
-from workbench.formats.memory import TorchArray
+from workbench.formats.memory import storage_key
 
 
 class Pair(NamedTuple):
@@ -53,10 +53,9 @@ def shared_memory(a: Listing, b: Listing) -> list[str]:
     return [name for name, is_one_array in same if not is_one_array or a is b]
 
 
-def _address(place: object) -> tuple[str, int] | None:
-    if not isinstance(place, LazyArray) or not place.size:
+def _address(place: object) -> object:
+    """The device and address of live values. Memory that cannot be written cannot have changed under the baseline."""
+    if not isinstance(place, LazyArray) or (isinstance(place, MemoryArray) and not place.data.flags.writeable):
         return None
-    if isinstance(place, TorchArray):
-        return str(place.tensor.device), place.tensor.data_ptr()
-    # Memory that cannot be written cannot have changed under the baseline.
-    return ("cpu", place.data.ctypes.data) if isinstance(place, MemoryArray) and place.data.flags.writeable else None
+    key = storage_key(place)
+    return key[:2] if isinstance(key, tuple) else None

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from workbench.analysis.diagnosis.expectation import Expected, listed_shapes
+from workbench.analysis.diagnosis.expectation import Expected, listed_shapes, with_size
 from workbench.analysis.diagnosis.patterns import by_kind, fold, kinds_of, of_kinds
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
@@ -313,10 +313,8 @@ class Case:
         """Take these axes as explained, and give the names of their tensors."""
         names = []
         for change in changes:
-            axis = change.axis
             for name in change.names:
-                shape = self.have[name] or ()
-                self.have[name] = (*shape[:axis], change.theirs, *shape[axis + 1 :])
+                self.have[name] = with_size(self.have[name] or (), change.axis, change.theirs)
             names += change.names
         self._narrow()
         return names

@@ -44,6 +44,10 @@ class Expected:
         return Checkpoint(Listing.of({}), "shapes", self.metadata, self.config, name=self.name)
 
 
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def listed_shapes(checkpoint: Checkpoint) -> dict[str, Shape | None]:
     """Each tensor's shape, and None for those of a missing shard."""
     shapes = cast("dict[str, Shape | None]", shapes_of(checkpoint.listing))
@@ -100,7 +104,7 @@ def from_adapter_config(config: Mapping[str, Any], found: Checkpoint) -> Expecte
             axis, rank = "AB".index(half[2]), _rank_of(half[1], config)
             # PEFT puts the pairs of several experts end to end.
             if not (config.get("target_parameters") and shape[axis] % max(rank, 1) == 0):
-                shapes[name] = (*shape[:axis], rank, *shape[axis + 1 :])
+                shapes[name] = with_size(shape, axis, rank)
     return Expected("adapter_config.json", shapes, config, pretrained=True)
 
 

@@ -102,6 +102,7 @@ class Loader:
     def __init__(self, model: Any, wanted: Mapping[str, object]) -> None:
         self.model, self._wanted, self._prefix = model, wanted, f"{model.base_model_prefix}."
         self._renamings: list[Any] | None = None
+        self._in_order: list[Any] = []
         self.converters: dict[str, Any] = {}
         if require("transformers", "Following from_pretrained").__version__.startswith("4."):
             return  # it renames gamma and beta, and converts nothing
@@ -109,9 +110,8 @@ class Loader:
 
         transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if not hasattr(each, "operations")]
-        converters = [each for each in transforms if hasattr(each, "operations")]
-        self.converters = {pattern: each for each in converters for pattern in each.source_patterns}
-        self._in_order = converters
+        self._in_order = [each for each in transforms if hasattr(each, "operations")]
+        self.converters = {pattern: each for each in self._in_order for pattern in each.source_patterns}
 
     def route(self, name: str) -> Route:
         renamed, pattern = name, None
@@ -120,7 +120,7 @@ class Loader:
         for renaming in self._renamings or ():
             renamed = renaming.rename_source_key(renamed)[0]
         converted = renamed
-        for converter in self._in_order if self.converters else ():
+        for converter in self._in_order:
             converted, pattern = converter.rename_source_key(renamed)
             if pattern is not None:
                 break

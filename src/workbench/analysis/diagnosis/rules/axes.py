@@ -66,14 +66,14 @@ def _witnesses(case: Case) -> tuple[dict[str, bool], list[str]]:
     return oblong, square
 
 
-def _layers_only(case: Case, oblong: Mapping[str, bool]) -> dict[str, bool]:
+def _layers_only(oblong: Mapping[str, bool]) -> dict[str, bool]:
     """Tables are stored alike everywhere, so they say nothing about the convention."""
     return {name: oblong[name] for kind, names in by_kind(oblong).items() if not TABLE.search(kind) for name in names}
 
 
 def stores_transposed(case: Case) -> bool | None:
     """Whether the matrices in the blocks are transposed. None where that is not sure of attention."""
-    votes = _layers_only(case, _witnesses(case)[0])
+    votes = _layers_only(_witnesses(case)[0])
     inside = {name: votes[name] for name in like(votes, BLOCK)} or votes
     attention = [inside[name] for name in like(inside, ATTENTION)]
     if not any(attention or inside.values()):
@@ -82,7 +82,7 @@ def stores_transposed(case: Case) -> bool | None:
     return True if vouched and all(inside.values()) else None
 
 
-def _unanimous(case: Case, votes: Mapping[str, bool]) -> bool:
+def _unanimous(votes: Mapping[str, bool]) -> bool:
     return all(votes.values()) and len(votes) > 1 and (len(by_kind(votes)) > 1 or not like(votes, BLOCK))
 
 
@@ -92,7 +92,7 @@ def transposed_matrices(case: Case) -> None:
     oblong, square = _witnesses(case)
     turned = [name for name, is_turned in oblong.items() if is_turned]
     square = [name for kind, names in by_kind(square).items() if not TABLE.search(kind) for name in names]
-    silent, doubtful = _judge_squares(case, _layers_only(case, oblong), square)
+    silent, doubtful = _judge_squares(case, _layers_only(oblong), square)
     if turned or silent:
         evidence = "One side stores a layer's matrix as (out, in), as torch's Linear does, and the other as (in, out)"
         evidence += ", as Flax and GPT-2's Conv1D do."
@@ -132,7 +132,7 @@ def _judge_squares(case: Case, votes: Mapping[str, bool], square: Iterable[str])
     in_blocks, in_attention = set(like(votes, BLOCK)), set(like(votes, ATTENTION))
     regions = {region: {n: v for n, v in votes.items() if (n in in_blocks) == region} for region in (True, False)}
     everywhere = all(regions.values()) and all(votes.values())
-    agreed = {region: _unanimous(case, members) for region, members in regions.items()}
+    agreed = {region: _unanimous(members) for region, members in regions.items()}
     mostly = {
         region: 2 * sum((members or votes).values()) > len(members or votes) for region, members in regions.items()
     }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from workbench.analysis.diagnosis import roles
 from workbench.analysis.diagnosis.case import NEVER, Case, Cause, Edit, Fusion
+from workbench.analysis.diagnosis.expectation import with_size
 from workbench.analysis.diagnosis.patterns import like
 from workbench.analysis.diagnosis.rules import axes, regrouping
 from workbench.core.tiles import Shape
@@ -30,6 +31,7 @@ _TAKE_TURNS = {
     "gate_up_proj": dict.fromkeys(("phi3", "glm", "glm4", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe"), False)
     | {"gpt_oss": True},
 }
+_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "proj", "wo", "o")
 _TITLES = {"qkv": "q, k and v", "gate_up": "gate and up"}
 
 
@@ -40,7 +42,7 @@ class _Group(NamedTuple):
     module: str
 
 
-def _groups(case: Case, fused: Sequence[str], apart: Collection[str]) -> Iterator[_Group]:
+def _groups(fused: Sequence[str], apart: Collection[str]) -> Iterator[_Group]:
     for name in like(fused, _FUSED) if apart else ():
         match = _FUSED.match(name)
         assert match
@@ -95,7 +97,7 @@ def _cut(case: Case, group: _Group, shape: Shape, wanted: Sequence[Shape]) -> tu
     """The fused axis, the sizes along it, and whether they are the model's."""
     axis = _row_axis(group.parts[0], wanted[0])
     sizes = [part[axis] for part in wanted]
-    whole = regrouping.with_size(wanted[0], axis, sum(sizes))
+    whole = with_size(wanted[0], axis, sum(sizes))
     if shape[-2:] == whole[-2:]:
         return axis, sizes, True
     if len(shape) > 1 and shape[-2:] == _swapped(whole)[-2:]:
@@ -114,12 +116,9 @@ def _cut(case: Case, group: _Group, shape: Shape, wanted: Sequence[Shape]) -> tu
     return (axis, scaled, False) if scaled else None
 
 
-_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "proj", "wo", "o")
-
-
 def fused_in_checkpoint(case: Case) -> None:
     batches: dict[tuple[Cause, int, tuple[int, ...], bool, Fusion], list[_Group]] = {}
-    for group in _groups(case, case.extra(), set(case.missing())):
+    for group in _groups(case.extra(), set(case.missing())):
         shape, wanted = case.have[group.fused], [part for name in group.parts if (part := case.want[name])]
         comparable = shape and len(wanted) == len(group.parts) and {len(part) for part in wanted} == {len(shape)}
         cut = _cut(case, group, shape, wanted) if shape and comparable else None
@@ -134,7 +133,7 @@ def fused_in_checkpoint(case: Case) -> None:
         for group in groups:
             shape = case.have[group.fused]
             for number, name in enumerate(group.parts):
-                shapes[name] = regrouping.with_size(shape, axis, known[number]) if shape and known else None
+                shapes[name] = with_size(shape, axis, known[number]) if shape and known else None
             if shape and known and axis != _row_axis(group.parts[0], shape):
                 case.turned.update(group.parts)
         items = [((group.fused,), group.parts) for group in groups]
@@ -143,7 +142,7 @@ def fused_in_checkpoint(case: Case) -> None:
 
 
 def fused_in_model(case: Case) -> None:
-    groups = list(_groups(case, case.missing(), set(case.extra())))
+    groups = list(_groups(case.missing(), set(case.extra())))
     all_turned = bool(groups) and axes.stores_transposed(case)
     batches: dict[tuple[Cause, int, bool, Fusion], dict[str, Sequence[str]]] = {}
     for group in groups:
@@ -153,18 +152,15 @@ def fused_in_model(case: Case) -> None:
             last = len(first) - 1
             usual = _row_axis(group.parts[0], first)
             order = [usual, *[2 * last - 1 - usual] * bool(last)]
-            if len(first) == 2 and (all_turned or axes.changed_convention(case, group.parts[0], group.fused)):
+            is_respelled = axes.changed_convention(case, group.parts[0], group.fused)
+            if len(first) == 2 and (all_turned or is_respelled):
                 order.reverse()
             made = {axis: shape for axis in order if (shape := regrouping.joined(case, group.parts, axis))}
             if not made:
                 continue
             fitting = [axis for axis, shape in made.items() if shape[-2:] in (wanted[-2:], _swapped(wanted)[-2:])]
             axis, fits = next(iter(fitting or made)), bool(fitting)
-            if (
-                all_turned is None
-                and len(fitting) > 1
-                and not axes.changed_convention(case, group.parts[0], group.fused)
-            ):
+            if all_turned is None and len(fitting) > 1 and not is_respelled:
                 fits = False  # square parts join along either axis, and only one gives the right values
                 case.report(
                     "perhaps transposed",
@@ -176,8 +172,7 @@ def fused_in_model(case: Case) -> None:
                 )
             sizes = [(case.have[name] or ())[axis] for name in group.parts]
         fusion = _fusion(case, group, case.expected.config, sizes)
-        batches.setdefault((_cause(case, group, fusion, "model", sizes), axis, fits, fusion), {})[group.fused] = (
-            group.parts
-        )
+        cause = _cause(case, group, fusion, "model", sizes)
+        batches.setdefault((cause, axis, fits, fusion), {})[group.fused] = group.parts
     for (cause, axis, fits, fusion), targets in batches.items():
         regrouping.concat(case, cause, targets, axis, "" if fits else NEVER, fusion)

@@ -1,7 +1,8 @@
 """Numbered lists of layers or experts: another length, or other numbers."""
 
 import re
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 
 from workbench.analysis.diagnosis.case import Case, Verdict, by_sizes
 from workbench.analysis.diagnosis.patterns import INDEX, by_kind, fold
@@ -11,6 +12,7 @@ from workbench.core.text import plural, some
 
 Members = dict[int, list[str]]
 _ROUTED = re.compile(r"experts[./]|(?<![^./])(gate|router|ffn_gate_inp)[./]|_exps\.")
+_MOST_LISTS = 500  # each costs a pass over the names
 
 
 def _lists(names: Iterable[str]) -> dict[str, Members]:
@@ -23,18 +25,26 @@ def _lists(names: Iterable[str]) -> dict[str, Members]:
     return lists
 
 
+def _lacks_a_number(side: Iterable[str], names: Sequence[str]) -> bool:
+    """Whether a side has nothing at all of some layer or expert that one of these names lies in."""
+    ordered = sorted(side) if names else []
+    for start in (f"{name}."[: match.end() + 1] for name in names for match in INDEX.finditer(name)):
+        at = bisect_left(ordered, start)
+        if at == len(ordered) or not ordered[at].startswith(start):
+            return True
+    return False
+
+
 def renumbered(case: Case) -> None:
     if case.partial or not case.extra() or not case.missing() or len(case.have) > 2 * len(case.want):
         return
-    if not any(map(INDEX.search, case.missing())):
+    if not _lacks_a_number(case.have, case.missing()):
         return
     theirs = _lists(case.want)
-    for start in sorted(theirs, key=len):
-        ours = (
-            _lists(name for name in case.have if name.startswith(start)).get(start, {})
-            if _moved(case, start, theirs)
-            else {}
-        )
+    for start in sorted(theirs, key=len) if len(theirs) < _MOST_LISTS else ():
+        if all(name in case.have for names in theirs[start].values() for name in names):
+            continue
+        ours = _lists(name for name in case.have if name.startswith(start)).get(start, {})
         if len(ours) != len(theirs[start]) or ours.keys() == theirs[start].keys():
             continue
         numbers = dict(zip(sorted(ours), sorted(theirs[start]), strict=True))
@@ -66,12 +76,8 @@ def renumbered(case: Case) -> None:
             case.rename(cause, {old: new for old, new in moves.items() if old != new})
 
 
-def _moved(case: Case, start: str, theirs: dict[str, Members]) -> bool:
-    return len(theirs) < 500 and any(name not in case.have for names in theirs[start].values() for name in names)
-
-
 def other_length(case: Case) -> None:
-    if not any(map(INDEX.search, [*case.extra(), *case.missing()])):
+    if not (_lacks_a_number(case.want, case.extra()) or _lacks_a_number(case.have, case.missing())):
         return
     ours, theirs = _lists(case.have), _lists(case.want)
     for start in sorted(ours.keys() | theirs.keys(), key=lambda start: (len(start), start)):

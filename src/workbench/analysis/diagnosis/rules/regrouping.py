@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from workbench.analysis.diagnosis.case import Case, Cause, Edit, Fusion
+from workbench.analysis.diagnosis.expectation import with_size
 from workbench.analysis.diagnosis.patterns import INDEX
 from workbench.core.tiles import Shape
 
@@ -17,9 +18,9 @@ def without_last_number(name: str) -> str:
     return without_number(name, -1)[0]
 
 
-def can_stack(case: Case, names: Sequence[str], position: int = -1) -> bool:
+def can_stack(case: Case, names: Sequence[str]) -> bool:
     """Whether these are numbers 0 to n of one shape, with none left out."""
-    last = without_number(names[-1], position)[1]
+    last = without_number(names[-1], -1)[1]
     return last == len(names) - 1 and len({case.have[name] for name in names}) == 1
 
 
@@ -34,10 +35,6 @@ def stack(case: Case, cause: Cause, groups: Mapping[str, Sequence[str]], axis: i
 
 def on_axis(axis: int) -> dict[str, int]:
     return {"axis": axis} if axis else {}
-
-
-def with_size(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def joined(case: Case, names: Sequence[str], axis: int) -> Shape | None:

@@ -178,9 +178,8 @@ def _position_table(case: Case, change: Change, might_be_grid: bool) -> None:
     if ours > theirs:
         case.edit(cause, "resize", change.names, theirs, needs="crop", **on_axis(change.axis))
     else:
-        offset = (
-            {"keep": 2} if ours % _ROUND == theirs % _ROUND == 2 and ours > 2 else {}
-        )  # RoBERTa and BART start at 2
+        # RoBERTa and BART start at 2.
+        offset = {"keep": 2} if ours % _ROUND == theirs % _ROUND == 2 and ours > 2 else {}
         case.edit(
             cause, "interpolate", change.names, theirs, needs=choice, grid=False, **on_axis(change.axis), **offset
         )
