@@ -3,6 +3,7 @@
 import pickle
 import traceback
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -53,6 +54,7 @@ CALLS = {
     "diagnose": lambda url: wb.diagnose(wb.example(), url),
     "tokenizer": lambda url: wb.example().embeddings(tokenizer=url),
     "select": lambda url: wb.example().select([url.partition("?")[0]]),
+    "preview": lambda url: wb.example().preview(url),
     "lora": lambda url: wb.lora.open(url),
     "gemma": lambda url: wb.gemma.config(url),
     "axera": lambda url: wb.axera.open(url),
@@ -74,6 +76,14 @@ def test_warnings(signed):
     with pytest.warns(wb.WorkbenchWarning) as caught:
         warn(f"{signed('a')} has \x1b[2J\nin it.")
     assert str(caught[0].message).endswith("/a has \\x1b[2J\nin it.") and SECRET not in str(caught[0].message)
+
+
+def test_shards_that_differ_only_in_their_query_are_both_read(tmp_path):
+    for name in "ab":
+        save_file({name: np.ones(1)}, tmp_path / name)
+    with serve(tmp_path) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tests.server.urlsplit", lambda path: urlsplit("/" + path.partition("=")[2]))
+        assert list(wb.open([f"{server.url}/download?file={name}" for name in "ab"])) == ["a", "b"]
 
 
 def test_displays(signed):

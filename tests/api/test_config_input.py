@@ -8,9 +8,11 @@ import workbench as wb
 from tests.server import serve
 from workbench.analysis.embedding_table import table_is_head
 from workbench.api.config_input import open_model
+from workbench.axera.settings import flat_config
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.listing import Listing
 from workbench.formats.opening import config_of
+from workbench.lora.saving import open_base
 
 CONFIG = dict(wb.example().config)
 
@@ -32,6 +34,16 @@ def test_the_forms_of_a_config(root):
         for given in (CONFIG, like_transformers, root / "bare", *paths):
             model = open_model(given)
             assert config_of(given) == model.config == CONFIG and not len(model.listing)
+
+
+def test_each_call_takes_them(root):
+    store = wb.open(wb.example().to_numpy())
+    with serve(root) as server:
+        for given in (f"{server.url}/llama.json", root / "llama.cfg", root / "bare"):
+            assert wb.diagnose(store, given).table.empty
+            assert flat_config(given) == open_base(given).config == CONFIG
+    with pytest.raises(wb.WorkbenchError, match="is no config"):
+        wb.axera.reference(store, config=root / "whole/model.safetensors.index.json")
 
 
 def test_weights_are_no_config(root):
