@@ -13,7 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.core.scan import usable_cores
+
+_MOST_WARMED, _WARMED_A_SECOND = 3 << 30, 10 << 30  # bytes; more than a job writes or returns
 
 
 @dataclass
@@ -52,7 +56,8 @@ def read_plainly(paths: Sequence[Path]) -> None:
     """Read the bytes on every core, into one reused buffer each."""
 
     def read(path: Path, start: int) -> None:
-        buffer = bytearray(1 << 20)
+        room = np.empty((1 << 20) + 64, np.uint8)
+        buffer = room[-room.ctypes.data % 64 :][: 1 << 20]  # an unaligned one can be five times slower
         with open(path, "rb", buffering=0) as file:
             file.seek(start)
             for _ in range(32):
@@ -78,14 +83,19 @@ def command(*arguments: object) -> str:
 def measure(case: Case, runs: int) -> Result:
     """Medians of alternating runs, after one that warms the page cache and checks the answers."""
 
+    last: dict[object, float] = {}
+
     def timed(function: Callable[[], Any]) -> tuple[float, Any]:
         if case.before:
             case.before()
         gc.collect()
+        # A virtual machine hands free pages back to its host, and the side that drew them would pay to get them again.
+        np.empty(min(_MOST_WARMED, int(_WARMED_A_SECOND * last.get(function, 0))), np.uint8)[::4096] = 1
         time.sleep(0.05)  # the other side's idle threads spin for a while
         started = time.perf_counter()
         answer = function()
-        return time.perf_counter() - started, answer
+        last[function] = time.perf_counter() - started
+        return last[function], answer
 
     sides = [case.ours, case.peer, (lambda: read_plainly(case.reads)) if case.reads else None]
     answers = [side and timed(side)[1] for side in sides]
@@ -97,6 +107,7 @@ def measure(case: Case, runs: int) -> Result:
 
     peak = None
     if not case.own_process:
+        last.clear()
         tracemalloc.start()
         timed(case.ours)
         peak = tracemalloc.get_traced_memory()[1]

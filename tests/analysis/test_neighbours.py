@@ -17,6 +17,7 @@ from tests import needs
 from tests.models.brute_force import assert_exact, brute_force
 from tests.models.llama_gguf import quantize, write_llama
 from workbench.analysis import row_scan
+from workbench.core import scan
 
 METRICS = ("cosine", "dot", "euclidean")
 
@@ -144,3 +145,25 @@ def test_a_large_table_is_searched_in_bounded_memory(tmp_path):
     tracemalloc.stop()
     assert found["id"].tolist() == [9_000, 3]
     assert peak < 80 << 20
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("width", [15, 16, 83, 150])
+def test_later_queries_over_many_tasks_are_exact(tmp_path, monkeypatch, metric, width, small_blocks):
+    """They reuse the first one's norms, and each task starts from what earlier ones found."""
+    monkeypatch.setattr(scan, "_SMALLEST_TASK", 8192)
+    rng = np.random.default_rng(width)
+    table = (rng.normal(size=(3001, width)) * rng.uniform(0.5, 2, (3001, 1))).astype(ml_dtypes.bfloat16)
+    table[[700, 2900]], table[5], table[6, 3] = table[100], 0, np.nan
+    save_file({"table": table}, tmp_path / "table.safetensors")
+    emb = wb.open(tmp_path / "table.safetensors").embeddings()
+    for queries, k in (([1], 5), ([100], 1), ([2, 3, 4, 7, 8, 9], 40), ([3000], 400)):
+        assert_exact(emb, table, queries, metric, k)
+
+
+def test_a_live_table_keeps_no_norms_from_before_it_changed():
+    table = np.random.default_rng(0).normal(size=(500, 32)).astype(np.float32)
+    emb = embeddings(table)
+    emb.neighbors(0)
+    table[321] = table[0] / 100
+    assert emb.neighbors(0)["id"][0] == 321

@@ -1,23 +1,25 @@
 """Exact comparison of two listings whose names are already lined up."""
 
 import math
-from functools import partial
+import operator
+from functools import partial, reduce
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from workbench.analysis.row_scan import scan_rows
 from workbench.core import layout
 from workbench.core.arrays import LazyArray, MappedArray
 from workbench.core.dtypes import FLOAT32, FLOAT64, Array, DType
 from workbench.core.listing import Listing
-from workbench.core.scan import BLOCK_BYTES, ExecutorLike, Job, block_tile, scan
-from workbench.core.tiles import Box, whole
+from workbench.core.scan import BLOCK_BYTES, ExecutorLike, Job, Piece, scan_pieces
+from workbench.core.tiles import whole
 
 STATUSES = ("unreadable", "changed", "reshaped", "removed", "added", "retyped", "same")  # the worst first
 
 Gaps = list[float]  # values that differ, largest gap, norms of a, b and b - a, cosine
-_PAIR_BLOCK_BYTES = 4 << 20  # two reads a block cost more in Python, which larger blocks spread
 _START = np.zeros(1, np.int64)
 
 
@@ -78,9 +80,8 @@ def _measure(a: Listing, b: Listing, tolerance: Tolerance, executor: ExecutorLik
     """The gaps of listings with the same shapes, row by row."""
     jobs, groups = _packed_pairs(a, b)
     singles = np.setdiff1d(np.arange(len(a)), np.concatenate([_START[:0], *groups])).tolist()
-    pairs = [(a.array(row), b.array(row)) for row in singles]
-    jobs += [Job(pair, tile=block_tile(pair, _PAIR_BLOCK_BYTES)) for pair in pairs]
-    results = scan(jobs, partial(_block_gaps, tolerance), _merge, executor=executor, label="Comparing")
+    jobs += [Job((a.array(row), b.array(row))) for row in singles]
+    results = scan_pieces(jobs, partial(_piece_gaps, tolerance), _merge, executor=executor, label="Comparing")
     gaps = np.zeros((len(a), 6))
     for rows, result in zip([*groups, *singles], results, strict=True):
         if result is not None:
@@ -113,14 +114,18 @@ def _packed_pairs(a: Listing, b: Listing) -> tuple[list[Job], list[Array]]:
     return jobs, groups
 
 
-def _block_gaps(tolerance: Tolerance, job: Job, box: Box) -> Any:
-    """The gaps of a block, or a row of them for each pair of tensors in a pack."""
-    if job.context:
-        (a,), (b, *segments) = job.arrays, job.context
-        return _segment_gaps(a.read(box), a.dtype, b.read(whole(b.shape)), b.dtype, segments, tolerance)
-    a, b = job.arrays
-    x, y, dtypes = a.read(box), b.read(box), [a.dtype, b.dtype]
-    if "complex" in (a.dtype.kind, b.dtype.kind):  # compared part by part
+def _piece_gaps(tolerance: Tolerance, piece: Piece) -> Any:
+    """The gaps of some blocks, or a row of them for each pair of tensors in a pack."""
+    if piece.job.context:
+        (a,), (b, *segments) = piece.job.arrays, piece.job.context
+        return _segment_gaps(a.read(whole(a.shape)), a.dtype, b.read(whole(b.shape)), b.dtype, segments, tolerance)
+    a, b = piece.job.arrays
+    return reduce(_merge, [_block_gaps(x, a.dtype, y, b.dtype, tolerance) for x, y in piece.blocks()])
+
+
+def _block_gaps(x: Array, dtype_x: DType, y: Array, dtype_y: DType, tolerance: Tolerance) -> Any:
+    dtypes = [dtype_x, dtype_y]
+    if "complex" in (dtype_x.kind, dtype_y.kind):  # compared part by part
         x, y = (
             np.asarray(side.values(block), np.complex128, "C").reshape(-1).view(float)
             for side, block in zip(dtypes, (x, y), strict=True)
@@ -190,15 +195,17 @@ def difference(a: LazyArray, b: LazyArray) -> LazyArray:
 
 def row_distances(a: LazyArray, b: LazyArray, executor: ExecutorLike = None) -> tuple[Array, Array]:
     """For two matrices of one shape: how far each row moved, and its norm in `a`."""
-    rows = max(1, BLOCK_BYTES // 8 // max(a.shape[1], 1))
-    job = Job((a, b), tile=(rows, max(a.shape[1], 1)))
-    parts = scan([job], _row_norms, list.__iadd__, executor=executor, label="Comparing rows")[0]
-    distances, norms = np.concatenate(parts, axis=1) if parts else np.zeros((2, a.shape[0]))
+    if not a.size:
+        return np.zeros(a.shape[0]), np.zeros(a.shape[0])
+    distances, norms = np.hstack(scan_rows((a, b), _row_norms, operator.iadd, None, executor, "Comparing rows"))
     return distances, norms
 
 
-def _row_norms(job: Job, box: Box) -> list[Array]:
-    a, b = job.arrays
-    x = a.read(box)
-    blocks = _subtract(a.dtype, b.dtype, FLOAT64, x, b.read(box)), a.dtype.values(x).astype(np.float64)
-    return [np.sqrt([np.einsum("ij,ij->i", block, block) for block in blocks])]
+def _row_norms(band: Piece) -> list[Array]:
+    a, b = band.job.arrays
+
+    def norms(x: Array, y: Array) -> Array:
+        blocks = _subtract(a.dtype, b.dtype, FLOAT64, x, y), a.dtype.values(x).astype(np.float64)
+        return np.sqrt([np.einsum("ij,ij->i", block, block) for block in blocks])
+
+    return list(starmap(norms, band.blocks()))

@@ -10,52 +10,65 @@ from typing import Any
 import numpy as np
 
 from workbench.core.dtypes import Array
-from workbench.core.simd import bfloat16_pair, float_bits, is_bfloat16, kernel, larger, summing_kernel, to_float
+from workbench.core.simd import is_bfloat16, kernel, to_float
+from workbench.core.vectors import (
+    LANES,
+    count_equal,
+    counted,
+    each,
+    floats,
+    higher,
+    highest,
+    magnitudes,
+    no_counts,
+    prefetch,
+    shuffled,
+    total,
+)
 
 _RUN = 1024  # summed in float32, as in the statistics
 _MOST_IMBALANCE = 9  # between the two sides' sums of squares
 _SMALLEST, _LARGEST = 1e-24, 1e36  # sums of squares that float32 keeps well
 
 
-@summing_kernel
+@kernel
 def quick_diff(a: Array, b: Array, starts_a: Array, starts_b: Array, counts: Array, out: Array) -> Any:
     """The usual case, vectorised. Returns how many segments it left, with a count of -1, to `careful_diff`."""
-    left, peaks = 0, np.empty(a.size // _RUN + 1, np.int32)
+    left, peaks, zero = 0, np.empty(a.size // _RUN + 1, np.float32), each(0)
     for segment in range(counts.size):
-        count, at_a, at_b = counts[segment], np.uint64(starts_a[segment]), np.uint64(starts_b[segment])
-        # The first pair starts the widest gap, and the sums too if it is the odd one out.
-        odd, first_a, first_b = count % 2, np.float64(to_float(a[at_a])), np.float64(to_float(b[at_b]))
-        widest, widest_bits, differing = abs(first_b - first_a), np.int32(1), odd * (first_a != first_b)
-        aa, bb, gaps = odd * first_a * first_a, odd * first_b * first_b, odd * widest * widest
-        for first in range(odd, count, _RUN):
-            # Two values at a time, or each addition would wait for the one before.
-            start, half = np.uint64(first), np.uint64((_RUN if first + _RUN < count else count - first) // 2)
-            xx = yy = uu = vv = run_gaps = other_gaps = np.float32(0)
-            run_differing = run_bits = np.int32(0)
-            for i in range(half):
+        count, at_a, at_b = counts[segment], starts_a[segment], starts_b[segment]
+        end = count - count % LANES
+        aa, bb, gaps, widest, peak, differing = 0.0, 0.0, 0.0, 0.0, np.float32(0), count
+        for first in range(0, end, _RUN):
+            run_aa, run_bb, run_gaps, run_peaks, equal = zero, zero, zero, zero, no_counts()
+            for i in range(first, first + _RUN if first + _RUN < end else end, LANES):
+                prefetch(a, at_a + i + _RUN)
+                prefetch(b, at_b + i + _RUN)
                 if is_bfloat16(a) & is_bfloat16(b):
-                    (x, u), (y, v) = bfloat16_pair(a, at_a + start + i + i), bfloat16_pair(b, at_b + start + i + i)
+                    xs, ys = shuffled(a, at_a + i), shuffled(b, at_b + i)
                 else:
-                    x, u = to_float(a[at_a + start + i]), to_float(a[at_a + start + half + i])
-                    y, v = to_float(b[at_b + start + i]), to_float(b[at_b + start + half + i])
-                gap, other = y - x, v - u
-                xx, yy, uu, vv = xx + x * x, yy + y * y, uu + u * u, vv + v * v
-                run_gaps, other_gaps = run_gaps + gap * gap, other_gaps + other * other
-                bits, other_bits = np.int32(float_bits(gap) & 0x7FFFFFFF), np.int32(float_bits(other) & 0x7FFFFFFF)
-                run_bits = larger(run_bits, larger(bits, other_bits))
-                run_differing = np.int32(run_differing + (x != y) + (u != v))
-            aa, bb, gaps = aa + (xx + uu), bb + (yy + vv), gaps + (run_gaps + other_gaps)
-            differing += run_differing
+                    xs, ys = floats(a, at_a + i), floats(b, at_b + i)
+                apart = ys - xs
+                run_aa, run_bb, run_gaps = run_aa + xs * xs, run_bb + ys * ys, run_gaps + apart * apart
+                run_peaks, equal = higher(run_peaks, magnitudes(apart)), count_equal(equal, xs, ys)
+            aa, bb, gaps = aa + total(run_aa), bb + total(run_bb), gaps + total(run_gaps)
             if not aa + bb < _LARGEST:
                 break
-            peaks[first // _RUN], widest_bits = run_bits, larger(widest_bits, run_bits)
+            differing -= counted(equal)
+            peaks[first // _RUN] = run_peak = highest(run_peaks)
+            peak = run_peak if run_peak > peak else peak
+        for i in range(end, count):
+            x, y = np.float64(to_float(a[at_a + i])), np.float64(to_float(b[at_b + i]))
+            gap = abs(y - x)
+            aa, bb, gaps, differing = aa + x * x, bb + y * y, gaps + gap * gap, differing - (x == y)
+            widest = gap if gap > widest else widest
         # The dot product follows from the three norms, as long as one side does not dwarf the other.
         is_balanced = aa < _MOST_IMBALANCE * bb and bb < _MOST_IMBALANCE * aa
         if _SMALLEST < aa + bb < _LARGEST and is_balanced and (gaps > _SMALLEST or differing == 0):
             # float32 rounds a gap, so the few runs that may hold the widest are gone over again.
-            for first in range(odd, count, _RUN):
-                if peaks[first // _RUN] == widest_bits:
-                    for i in range(np.uint64(first), np.uint64(first + _RUN if first + _RUN < count else count)):
+            for first in range(0, end if peak else 0, _RUN):
+                if peaks[first // _RUN] == peak:
+                    for i in range(first, first + _RUN if first + _RUN < end else end):
                         exact = abs(np.float64(to_float(b[at_b + i])) - np.float64(to_float(a[at_a + i])))
                         widest = exact if exact > widest else widest
             out[segment, 0], out[segment, 1], out[segment, 2] = differing, widest, math.sqrt(aa)

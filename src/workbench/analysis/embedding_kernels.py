@@ -6,89 +6,106 @@ import math
 import numpy as np
 
 from workbench.core.dtypes import Array
-from workbench.core.simd import float_bits, float_from_bits, summing_kernel, to_float
+from workbench.core.simd import float_bits, kernel, summing_kernel, to_float
+from workbench.core.vectors import LANES, each, floats, prefetch, shuffled, total
 
 _COSINE, _DOT = 0, 1  # places in neighbours.METRICS
 # Outside this range, a norm from float32 squares has overflowed or lost bits.
 _SMALLEST, _LARGEST = 1e-12, 1e15
+_AHEAD = 2048  # values
 
 
-@summing_kernel
-def rough_products(data: Array, units: Array, dots: Array, squares: Array) -> None:
-    """In float32, each row's sum of squares and its dot product with each unit query."""
-    for row in range(data.shape[0]):
-        for query in range(units.shape[0]):
-            dot = total = np.float32(0)
-            for i in range(data.shape[1]):
-                value = np.float32(to_float(data[row, i]))
-                dot += value * units[query, i]
-                total += value * value
-            dots[row, query], squares[row] = dot, total
+@kernel
+def rough_norms(data: Array, norms: Array) -> None:
+    """Each row's length, in float32."""
+    rows, width = data.shape
+    end = width - width % (2 * LANES)
+    for row in range(rows):
+        a = b = each(0)
+        for at in range(row * width, row * width + end, 2 * LANES):
+            prefetch(data, at + _AHEAD)
+            first, second = shuffled(data, at), shuffled(data, at + LANES)
+            a, b = a + first * first, b + second * second
+        squares = total(a + b)
+        for i in range(end, width):
+            value = np.float32(to_float(data[row, i]))
+            squares += value * value
+        norms[row] = math.sqrt(squares)
 
 
-@summing_kernel
-def rough_products_of_pairs(pairs: Array, evens: Array, odds: Array, dots: Array, squares: Array) -> None:
-    """The same for bfloat16, two values to an int32. A shift and a mask then decode both, at twice the speed."""
-    for row in range(pairs.shape[0]):
-        for query in range(evens.shape[0]):
-            even_dot = odd_dot = even_total = odd_total = np.float32(0)
-            for i in range(pairs.shape[1]):
-                even = float_from_bits(np.int32(pairs[row, i] << 16))
-                odd = float_from_bits(np.int32(pairs[row, i] & -0x10000))
-                even_dot, odd_dot = even_dot + even * evens[query, i], odd_dot + odd * odds[query, i]
-                even_total, odd_total = even_total + even * even, odd_total + odd * odd
-            dots[row, query], squares[row] = even_dot + odd_dot, even_total + odd_total
-
-
-@summing_kernel
-def rough_products_by_fours(data: Array, units: Array, dots: Array, squares: Array) -> None:
-    """The same for at least four queries, which share the decoding of each value four at a time."""
-    for start in range(0, units.shape[0], 4):
-        query = start if start + 4 <= units.shape[0] else units.shape[0] - 4  # the last four may overlap
-        first, second, third, fourth = units[query], units[query + 1], units[query + 2], units[query + 3]
-        for row in range(data.shape[0]):
-            a = b = c = d = total = np.float32(0)
-            for i in range(data.shape[1]):
-                value = np.float32(to_float(data[row, i]))
-                a, b, c, d = a + value * first[i], b + value * second[i], c + value * third[i], d + value * fourth[i]
-                total += value * value
-            dots[row, query], dots[row, query + 1], dots[row, query + 2], dots[row, query + 3] = a, b, c, d
-            squares[row] = total
+@kernel
+def rough_dots(data: Array, units: Array, dots: Array) -> None:
+    """In float32, each row's dot product with each unit query. The queries are `shuffled_like` the data."""
+    rows, width = data.shape
+    queries, end = units.shape[0], width - width % LANES
+    fours = end - end % (4 * LANES)
+    for query in range(0, queries - 3, 4):  # four queries share the decoding of each value
+        for row in range(rows):
+            at, to = row * width, query * width
+            a = b = c = d = each(0)
+            for i in range(0, end, LANES):
+                values = shuffled(data, at + i)
+                a = a + values * floats(units, to + i)
+                b = b + values * floats(units, to + i + width)
+                c = c + values * floats(units, to + i + 2 * width)
+                d = d + values * floats(units, to + i + 3 * width)
+            dots[row, query], dots[row, query + 1] = total(a), total(b)
+            dots[row, query + 2], dots[row, query + 3] = total(c), total(d)
+    for query in range(queries - queries % 4, queries):
+        for row in range(rows):
+            at, to = row * width, query * width
+            a = b = c = d = each(0)  # four sums, so that no addition waits for the last
+            for i in range(0, fours, 4 * LANES):
+                prefetch(data, at + i + _AHEAD)
+                prefetch(data, at + i + _AHEAD + 2 * LANES)
+                a = a + shuffled(data, at + i) * floats(units, to + i)
+                b = b + shuffled(data, at + i + LANES) * floats(units, to + i + LANES)
+                c = c + shuffled(data, at + i + 2 * LANES) * floats(units, to + i + 2 * LANES)
+                d = d + shuffled(data, at + i + 3 * LANES) * floats(units, to + i + 3 * LANES)
+            for i in range(fours, end, LANES):
+                a = a + shuffled(data, at + i) * floats(units, to + i)
+            dots[row, query] = total(a + b + (c + d))
+    for row in range(rows):
+        for i in range(end, width):
+            for query in range(queries):
+                dots[row, query] += np.float32(to_float(data[row, i])) * units[query, i]
 
 
 @summing_kernel
 def keep_best(
     data: Array,
     first: int,
-    rough_dots: Array,
-    rough_sums: Array,
+    dots: Array,
+    norms: Array,
     metric: int,
     queries: Array,
     lengths: Array,
+    floors: Array,
     scores: Array,
     ids: Array,
 ) -> None:
     """Offer each row to a heap for each query, whose root is the worst row that it keeps.
 
-    The rough products give a score that the row cannot exceed. The few rows that might enter the heap are scored
-    again in float64, so the result is that of a float64 search.
+    The rough products give a score that the row cannot exceed. The few rows that might enter the heap, and reach the
+    query's floor, are scored again in float64, so the result is that of a float64 search.
     """
     rows, width = data.shape
     kept = scores.shape[1]
     slack = (width + 8) * 2.0**-23  # twice the worst rounding of a float32 sum, in any order
-    for row in range(rows):
-        norm = math.sqrt(np.float64(rough_sums[row]))
-        for query in range(queries.shape[0]):
-            rough_dot, length = rough_dots[row, query], lengths[query]
+    for query in range(queries.shape[0]):
+        length, floor = lengths[query], floors[query]
+        for row in range(rows):
+            rough, norm = np.float64(dots[row, query]), np.float64(norms[row])
             if _SMALLEST < norm < _LARGEST:
+                bar = scores[query, 0] if scores[query, 0] > floor else floor
                 if metric == _COSINE:
-                    most = rough_dot / norm + slack
+                    is_beaten = rough + slack * norm < bar * norm
                 elif metric == _DOT:
-                    most = (rough_dot + slack * norm) * length
+                    is_beaten = (rough + slack * norm) * length < bar
                 else:
-                    least = norm * norm - 2 * rough_dot * length + length * length - slack * (norm + length) ** 2
-                    most = -math.sqrt(least) if least > 0 else 0.0
-                if most < scores[query, 0]:
+                    least = norm * norm - 2 * rough * length + length * length - slack * (norm + length) ** 2
+                    is_beaten = least > bar * bar
+                if is_beaten:
                     continue
 
             dot, squares, gap = 0.0, 0.0, 0.0
@@ -98,7 +115,7 @@ def keep_best(
                 squares += exact * exact
                 gap += (exact - wanted) * (exact - wanted)
             if not 0 < squares < np.inf:  # a zero, NaN or Inf row
-                break
+                continue
             score = -math.sqrt(gap)
             if metric == _COSINE:
                 score = dot / (math.sqrt(squares) * length)
@@ -121,8 +138,8 @@ def keep_best(
 
 
 @summing_kernel
-def measure_rows(data: Array, multipliers: Array, squares: Array, hashes: Array, total: Array) -> None:
-    """Each row's sum of squares and a hash of its values. Finite rows are added to `total`."""
+def measure_rows(data: Array, multipliers: Array, squares: Array, hashes: Array, sums: Array) -> None:
+    """Each row's sum of squares and a hash of its values. Finite rows are added to `sums`."""
     rows, width = data.shape
     for row in range(rows):
         found, mixed = 0.0, np.uint64(0)
@@ -134,7 +151,7 @@ def measure_rows(data: Array, multipliers: Array, squares: Array, hashes: Array,
         squares[row], hashes[row] = found, mixed
         if found < np.inf:
             for i in range(width):
-                total[i] += to_float(data[row, i])
+                sums[i] += to_float(data[row, i])
 
 
 @summing_kernel

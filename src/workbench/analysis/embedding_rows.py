@@ -6,12 +6,10 @@ import re
 import numpy as np
 import pandas as pd
 
-from workbench.analysis.row_scan import block_boxes, extend, kernel_blocks, read_rows, scan_rows
-from workbench.core import layout
+from workbench.analysis.row_scan import kernel_blocks, read_rows, rows_of, scan_rows
 from workbench.core.arrays import LazyArray
 from workbench.core.dtypes import Array
-from workbench.core.scan import ExecutorLike, Job
-from workbench.core.tiles import Box
+from workbench.core.scan import ExecutorLike, Piece
 from workbench.formats.vocabulary import Tokenizer
 
 FLAGS = ("special", "padding", "zero", "nan", "duplicate", "untrained")
@@ -71,33 +69,33 @@ def flag_text(columns: dict[str, Array]) -> Array:
 _Measures = tuple[list[tuple[Array, Array]], Array]
 
 
-def _measure_band(job: Job, band: Box) -> _Measures:
+def _measure_band(band: Piece) -> _Measures:
     from workbench.analysis.embedding_kernels import measure_rows
 
-    count = band[0].stop - band[0].start
-    squares, hashes, total = np.empty(count), np.empty(count, np.uint64), np.zeros(len(job.context))
-    for rows, data in kernel_blocks(job, band):
-        measure_rows(data, job.context, squares[rows], hashes[rows], total)
+    count = len(rows_of(band))
+    squares, hashes, total = np.empty(count), np.empty(count, np.uint64), np.zeros(len(band.job.context))
+    for first, data in kernel_blocks(band):
+        measure_rows(data, band.job.context, squares[first:], hashes[first:], total)
     return [(squares, hashes)], total
 
 
 def _merge_measures(first: _Measures, second: _Measures) -> _Measures:
-    return extend(first[0], second[0]), first[1] + second[1]
+    return first[0] + second[0], first[1] + second[1]
 
 
-def _distance_band(job: Job, band: Box) -> list[Array]:
+def _distance_band(band: Piece) -> list[Array]:
     from workbench.analysis.embedding_kernels import nearest_centre
 
-    distances = np.empty(band[0].stop - band[0].start)
-    for rows, data in kernel_blocks(job, band):
-        nearest_centre(data, job.context, distances[rows])
+    distances = np.empty(len(rows_of(band)))
+    for first, data in kernel_blocks(band):
+        nearest_centre(data, band.job.context, distances[first:])
     return [distances]
 
 
 def _distances(array: LazyArray, centres: list[Array], executor: ExecutorLike) -> Array:
     with np.errstate(over="ignore"):
         context = np.array(centres, np.float32)
-    return np.concatenate(scan_rows((array,), _distance_band, extend, context, executor, "Comparing rows"))
+    return np.concatenate(scan_rows((array,), _distance_band, operator.iadd, context, executor, "Comparing rows"))
 
 
 def _never_in_text(tokenizer: Tokenizer, padding: Array) -> Array:
@@ -153,32 +151,6 @@ def _huddles(seeds: Array, spread: float) -> tuple[list[Array], float]:
             widest = max(widest, radius)
         close[:, members] = False
     return centres, widest
-
-
-def equal_values(table: LazyArray, head: LazyArray, executor: ExecutorLike = None) -> bool:
-    """Whether an output head holds the table's values, in whatever dtype, and either way round."""
-    for other in (head, layout.transpose(head)):
-        # Separate matrices nearly always differ in their first row, which spares the scan.
-        starts_alike = other.shape == table.shape and _equal_band(Job((table, other)), _first_row(table))
-        if starts_alike and scan_rows((table, other), _equal_band, operator.and_, None, executor, "Comparing"):
-            return True
-    return False
-
-
-def _first_row(array: LazyArray) -> Box:
-    return slice(0, 1), slice(0, array.shape[1])
-
-
-def _equal_band(job: Job, band: Box) -> bool:
-    first, second = job.arrays
-
-    def equal(box: Box) -> bool:
-        a, b = first.read(box), second.read(box)
-        if first.dtype is second.dtype and np.array_equal(a, b):
-            return True
-        return np.array_equal(first.dtype.values(a), second.dtype.values(b), equal_nan=True)
-
-    return all(map(equal, block_boxes(job, band)))
 
 
 def norm_edges(norms: Array, bins: int) -> Array:

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.analysis.row_scan import kernel_blocks, scan_rows
+from workbench.analysis.row_scan import kernel_blocks, rows_of, scan_rows
 from workbench.core.arrays import LazyArray
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
-from workbench.core.scan import ExecutorLike, Job
-from workbench.core.tiles import Box
+from workbench.core.scan import ExecutorLike, Piece
 
 METRICS = ("cosine", "dot", "euclidean")
+_MOST_UNSORTED = 4096  # candidates that wait for one sort
 
 
 class _Search(NamedTuple):
@@ -20,7 +20,8 @@ class _Search(NamedTuple):
     queries: Array
     lengths: Array
     units: Array  # the queries at length 1, in float32
-    halves: tuple[Array, Array]  # their even and their odd columns
+    floors: Array  # scores that `k` rows are known to reach; threads share it, which only spares them work
+    norms: Array | None
 
 
 class Nearest(NamedTuple):
@@ -28,6 +29,13 @@ class Nearest(NamedTuple):
 
     scores: Array
     ids: Array
+    norms: Array  # rough, of every row: a later search of the same values is quicker with them
+
+
+class _Found(NamedTuple):
+    scores: list[Array]
+    ids: list[Array]
+    norms: list[Array]
     k: int
 
 
@@ -45,47 +53,55 @@ def unit_rows(vectors: Array) -> Array:
         return vectors / np.where(lengths == 0, 1, lengths)
 
 
-def nearest(array: LazyArray, queries: Array, k: int, metric: str, executor: ExecutorLike = None) -> Nearest:
+def nearest(
+    array: LazyArray, queries: Array, k: int, metric: str, executor: ExecutorLike = None, norms: Array | None = None
+) -> Nearest:
     """The best `k` rows for each finite query, best first, and of equal ones the lowest id first.
 
     Rows that are all zero or hold NaN or Inf are never among them.
     """
     queries = np.array(queries, np.float64, order="C")
-    units = unit_rows(queries).astype(np.float32)
-    halves = units[:, 0::2].copy(), units[:, 1::2].copy()
-    search = _Search(
-        min(k, array.shape[0]), metric_number(metric), queries, np.linalg.norm(queries, axis=1), units, halves
-    )
-    return _best(scan_rows((array,), _search_band, _merge, search, executor, "Searching"))
+    lengths, units = np.linalg.norm(queries, axis=1), unit_rows(queries).astype(np.float32)
+    norms = norms if executor is None else None  # each task would carry them all
+    floors = np.full(len(queries), -np.inf)
+    search = _Search(min(k, array.shape[0]), metric_number(metric), queries, lengths, units, floors, norms)
+    found = scan_rows((array,), _search_band, _merge, search, executor, "Searching")
+    return Nearest(*_best(found), np.concatenate(found.norms) if norms is None else norms)
 
 
-def _search_band(job: Job, band: Box) -> Nearest:
-    from workbench.analysis import embedding_kernels as kernels
+def _search_band(band: Piece) -> _Found:
+    from workbench.analysis.embedding_kernels import keep_best, rough_dots, rough_norms
+    from workbench.core.vectors import shuffled_like
 
-    k, metric, queries, lengths, units, halves = job.context
-    shape = len(queries), min(k, band[0].stop - band[0].start)
+    k, metric, queries, lengths, units, floors, known = band.job.context
+    start, count = rows_of(band).start, len(rows_of(band))
+    shape = len(queries), min(k, count)
     scores, ids = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
-    for rows, data in kernel_blocks(job, band):
-        dots, squares = np.empty((len(data), len(queries)), np.float32), np.empty(len(data), np.float32)
-        if len(queries) >= 4:
-            kernels.rough_products_by_fours(data, units, dots, squares)
-        elif data.dtype == np.uint16 and data.shape[1] % 2 == 0 and data.ctypes.data % 4 == 0:
-            kernels.rough_products_of_pairs(data.view(np.int32), *halves, dots, squares)
-        else:
-            kernels.rough_products(data, units, dots, squares)
-        kernels.keep_best(data, band[0].start + rows.start, dots, squares, metric, queries, lengths, scores, ids)
-        del data  # the next block then reuses its memory, which is still in cache
-    return Nearest(scores, ids, k)
+    norms = np.empty(count, np.float32) if known is None else known[start : start + count]
+    for first, data in kernel_blocks(band):
+        if not first:
+            units, dots = shuffled_like(units, data), np.empty((len(data), len(queries)), np.float32)
+        if known is None:
+            rough_norms(data, norms[first:])
+        rough_dots(data, units, dots)
+        keep_best(data, start + first, dots, norms[first:], metric, queries, lengths, floors, scores, ids)
+    if count >= k:
+        np.maximum(floors, scores[:, 0], out=floors)
+    return _Found([scores], [ids], [norms], k)
 
 
-def _merge(first: Nearest, second: Nearest) -> Nearest:
-    both = Nearest(np.hstack([first.scores, second.scores]), np.hstack([first.ids, second.ids]), first.k)
-    return _best(both) if both.ids.shape[1] > 2 * both.k else both
+def _merge(first: _Found, second: _Found) -> _Found:
+    both = _Found(first.scores + second.scores, first.ids + second.ids, first.norms + second.norms, first.k)
+    if sum(part.size for part in both.ids) <= max(_MOST_UNSORTED, 2 * both.k * len(both.ids[0])):
+        return both
+    scores, ids = _best(both)
+    return both._replace(scores=[scores], ids=[ids])
 
 
-def _best(found: Nearest) -> Nearest:
-    order = np.lexsort((found.ids, -found.scores))[:, : found.k]
-    return Nearest(np.take_along_axis(found.scores, order, 1), np.take_along_axis(found.ids, order, 1), found.k)
+def _best(found: _Found) -> tuple[Array, Array]:
+    scores, ids = np.hstack(found.scores), np.hstack(found.ids)
+    order = np.lexsort((ids, -scores))[:, : found.k]
+    return np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
 
 
 def pairwise(left: Array, right: Array, metric: str) -> Array:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.analysis.row_scan import block_boxes, extend, read_rows, scan_rows
+from workbench.analysis.row_scan import read_rows, scan_rows
 from workbench.core.arrays import LazyArray
 from workbench.core.dtypes import Array
 from workbench.core.errors import warn
-from workbench.core.scan import ExecutorLike, Job
-from workbench.core.tiles import Box
+from workbench.core.scan import ExecutorLike, Piece
 
 _MOST_IN_MEMORY = 1 << 21  # values
 _SPARE_DIRECTIONS, _MOST_SCANS, _TOLERANCE = 14, 60, 1e-6
@@ -65,31 +64,31 @@ def _by_scans(array: LazyArray, repeats: Array, count: int, executor: ExecutorLi
             break
     else:
         warn("The directions of most variance are nearly tied, so these coordinates are one choice among several.")
-    parts = scan_rows((array,), _project_band, extend, (mean, basis @ mixes), executor, "Projecting")
+    parts = scan_rows((array,), _project_band, operator.iadd, (mean, basis @ mixes), executor, "Projecting")
     return np.concatenate(parts), total
 
 
-def _chosen_blocks(job: Job, band: Box, repeats: Array) -> Iterator[Array]:
+def _chosen_blocks(band: Piece, repeats: Array) -> Iterator[Array]:
     """The chosen, finite rows of each block, in a new float64 array."""
-    for box in block_boxes(job, band):
+    for box in band.boxes():
         if repeats[box[0]].any():
-            values = job.arrays[0].values(box)
+            values = band.job.arrays[0].values(box)
             times = repeats[box[0]] * np.isfinite(values).all(axis=1)
             yield (values if (times == 1).all() else values.repeat(times.astype(np.intp), axis=0)).astype(np.float64)
 
 
-def _sum_band(job: Job, band: Box) -> Array:
+def _sum_band(band: Piece) -> Array:
     """The number of rows, and then their sum."""
-    sums = np.zeros(1 + job.arrays[0].shape[1])
-    for rows in _chosen_blocks(job, band, job.context):
+    sums = np.zeros(1 + band.job.arrays[0].shape[1])
+    for rows in _chosen_blocks(band, band.job.context):
         sums += np.append(len(rows), rows.sum(axis=0))
     return sums
 
 
-def _spread_band(job: Job, band: Box) -> tuple[Array, float]:
-    repeats, mean, directions = job.context
+def _spread_band(band: Piece) -> tuple[Array, float]:
+    repeats, mean, directions = band.job.context
     images, total = np.zeros_like(directions), 0.0
-    for rows in _chosen_blocks(job, band, repeats):
+    for rows in _chosen_blocks(band, repeats):
         rows -= mean
         images += rows.T @ (rows @ directions)
         total += float(np.vdot(rows, rows))
@@ -100,8 +99,8 @@ def _add(first: tuple[Array, float], second: tuple[Array, float]) -> tuple[Array
     return first[0] + second[0], first[1] + second[1]
 
 
-def _project_band(job: Job, band: Box) -> list[Array]:
-    mean, directions = job.context
+def _project_band(band: Piece) -> list[Array]:
+    mean, directions = band.job.context
     with np.errstate(invalid="ignore"):
-        parts = [(job.arrays[0].values(box) - mean) @ directions for box in block_boxes(job, band)]
+        parts = [(band.job.arrays[0].dtype.values(block) - mean) @ directions for (block,) in band.blocks()]
     return [np.where(np.isfinite(part), part, np.nan) for part in parts]

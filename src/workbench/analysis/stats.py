@@ -1,6 +1,7 @@
 """Exact statistics of every tensor."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,8 @@ from workbench.core.arrays import LazyArray
 from workbench.core.dtypes import Array, DType
 from workbench.core.errors import UnreadableError, warn
 from workbench.core.listing import Listing
-from workbench.core.scan import BLOCK_BYTES, ExecutorLike, Job, scan
+from workbench.core.scan import BLOCK_BYTES, ExecutorLike, Job, Piece, scan_pieces
 from workbench.core.text import plural, some
-from workbench.core.tiles import Box
 
 STATISTICS = ("min", "max", "abs_max", "mean", "std", "norm", "zeros", "nans", "infs")
 
@@ -45,7 +45,7 @@ def stats_columns(listing: Listing, executor: ExecutorLike = None) -> dict[str, 
     packs, singles = listing.packs(np.flatnonzero(~skipped), BLOCK_BYTES)
     jobs = [Job((pack.array,), (pack.starts, pack.stops), pack.array.shape) for pack in packs]
     jobs += [Job((listing.array(row),)) for row in singles.tolist()]
-    results = scan(jobs, _block_moments, merge_moments, executor=executor, label="Statistics")
+    results = scan_pieces(jobs, _piece_moments, merge_moments, executor=executor, label="Statistics")
 
     moments = np.zeros((len(listing), 8))
     exact: dict[Any, Any] = {}  # by row
@@ -78,13 +78,12 @@ def _is_wide_integer(dtype: DType) -> bool:
     return dtype.kind == "int" and dtype.block_bytes == 8
 
 
-def _block_moments(job: Job, box: Box) -> Any:
-    """The moments of a block, or a row of them for each tensor in a pack."""
-    array = job.arrays[0]
-    block = array.read(box).ravel(order="K")
-    if job.context:
-        return segment_moments(block, array.dtype, *job.context)
-    return block_moments(block, array.dtype)
+def _piece_moments(piece: Piece) -> Any:
+    """The moments of some blocks, or a row of them for each tensor in a pack."""
+    dtype, segments = piece.job.arrays[0].dtype, piece.job.context
+    if segments:
+        return segment_moments(next(piece.blocks())[0], dtype, *segments)
+    return reduce(merge_moments, [block_moments(block.ravel("K"), dtype) for (block,) in piece.blocks()])
 
 
 def block_moments(block: Array, dtype: DType) -> Moments:

@@ -10,7 +10,21 @@ from typing import Any
 import numpy as np
 
 from workbench.core.dtypes import Array
-from workbench.core.simd import float_bits, float_from_bits, larger, smaller, summing_kernel, to_float
+from workbench.core.simd import kernel, summing_kernel, to_float
+from workbench.core.vectors import (
+    LANES,
+    count_equal,
+    counted,
+    each,
+    higher,
+    highest,
+    lower,
+    lowest,
+    no_counts,
+    prefetch,
+    shuffled,
+    total,
+)
 
 # Runs this short are summed in float32 to within 1e-6; their sums are added in float64.
 _RUN = 1024
@@ -18,46 +32,40 @@ _RUN = 1024
 _SMALLEST, _LARGEST = 1e-12, 1e15
 
 
-@summing_kernel
+@kernel
 def quick_stats(data: Array, starts: Array, stops: Array, out: Array) -> Any:
     """The usual case, vectorised. Returns how many segments it left, with a count of -1, to `careful_stats`."""
-    left = 0
+    left, zero = 0, each(0)
     for segment in range(starts.size):
         start, stop = starts[segment], stops[segment]
         count = stop - start
+        end = stop - count % LANES
         out[segment, 0] = -1
         shift = np.float32(0)
         for _ in range(2):
-            # The first value starts the extremes, and the sums too if it is the odd one out.
-            odd, a = count % 2, to_float(data[start])
-            total = odd * np.float64(a - shift)
-            squares, zeros = total * total, odd * (a == 0)
-            # A float maximum does not vectorise; three integer ones on the bit patterns do.
-            signed_top = float_bits(a)
-            top = bottom = np.uint32(signed_top)
-            for first in range(start + odd, stop, _RUN):
-                # Two halves side by side, or each addition would wait for the one before.
-                half = np.uint64((_RUN if first + _RUN < stop else stop - first) // 2)
-                total_a = total_b = squares_a = squares_b = np.float32(0)
-                run_zeros = np.int32(0)
-                for i in range(np.uint64(first), np.uint64(first) + half):
-                    a, b = to_float(data[i]), to_float(data[i + half])
-                    bits_a, bits_b = float_bits(a), float_bits(b)
-                    signed_top = larger(signed_top, larger(bits_a, bits_b))
-                    top = larger(top, larger(np.uint32(bits_a), np.uint32(bits_b)))
-                    bottom = smaller(bottom, smaller(np.uint32(bits_a), np.uint32(bits_b)))
-                    run_zeros = np.int32(run_zeros + (a == np.float32(0)) + (b == np.float32(0)))
-                    a, b = a - shift, b - shift
-                    total_a, total_b = total_a + a, total_b + b
-                    squares_a, squares_b = squares_a + a * a, squares_b + b * b
-                total += np.float64(total_a) + np.float64(total_b)
-                squares += np.float64(squares_a) + np.float64(squares_b)
-                zeros += run_zeros
-            low = np.float64(float_from_bits(np.int32(top if top >= 2**31 else bottom)))
-            high = np.float64(float_from_bits(signed_top if signed_top >= 0 else np.int32(bottom)))
-            if not (low > -_LARGEST and high < _LARGEST):  # NaN and Inf are always an extreme pattern
+            sums, squares, zeros = 0.0, 0.0, 0
+            lows, highs, shifts = each(np.inf), each(-np.inf), each(shift)
+            for first in range(start, end, _RUN):
+                run_sums, run_squares, run_zeros = zero, zero, no_counts()
+                for i in range(first, first + _RUN if first + _RUN < end else end, LANES):
+                    prefetch(data, i + _RUN)
+                    values = shuffled(data, i)
+                    lows, highs = lower(lows, values), higher(highs, values)
+                    run_zeros = count_equal(run_zeros, values, zero)
+                    values = values - shifts
+                    run_sums, run_squares = run_sums + values, run_squares + values * values
+                sums, squares, zeros = sums + total(run_sums), squares + total(run_squares), zeros + counted(run_zeros)
+            for i in range(end, stop):
+                value = to_float(data[i])
+                lows, highs = lower(lows, each(value)), higher(highs, each(value))
+                deviation = np.float64(value) - shift
+                sums, squares, zeros = sums + deviation, squares + deviation * deviation, zeros + (value == 0)
+            if not squares < np.inf:  # as it is after any NaN or Inf
                 break
-            offset = total / count
+            low, high = np.float64(lowest(lows)), np.float64(highest(highs))
+            if not (low > -_LARGEST and high < _LARGEST):
+                break
+            offset = sums / count
             variance = squares / count - offset * offset
             if low == high:
                 shift, offset, variance = np.float32(low), 0.0, 0.0

@@ -44,6 +44,7 @@ class Embeddings:
     def __init__(self, source: TokenTable) -> None:
         self._source, self._queries = source, Queries(source)
         self._table: TokenFrame | None = None
+        self._norms: Array | None = None
 
     @property
     def name(self) -> str:
@@ -172,7 +173,7 @@ class Embeddings:
         ['warning', 'note']
         """
         table = self.stats(executor=executor) if self._table is None else self._table
-        return TokenFrame(findings_table([*self._source.row_findings(table), *self._source.findings(executor)]))
+        return findings_table([*self._source.row_findings(table), *self._source.findings(executor)])
 
     def neighbors(
         self,
@@ -200,7 +201,8 @@ class Embeddings:
             raise ArgumentError(f"k is the number of neighbours, a whole number from 1 up, not {k!r:.60}.")
         asked = self._queries.parse(query, positive, negative, metric)
         most = int(k) + max(map(len, asked.own_rows))
-        found = neighbours.nearest(self._source.scanned(), asked.vectors, most, metric, executor)
+        found = neighbours.nearest(self._source.scanned(), asked.vectors, most, metric, executor, self._norms)
+        self._norms = None if self._source.is_live else found.norms
         kept = found.ids >= 0
         for number, own in enumerate(asked.own_rows):
             kept[number] &= ~np.isin(found.ids[number], own)

@@ -1,7 +1,7 @@
 """The lazy array, and its simplest kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 import numpy as np
@@ -31,6 +31,10 @@ class LazyArray(ABC):
     def read_into(self, box: Box, out: Array) -> bool:
         """Read a block straight into `out`, in the carrier. False, with nothing done, where that saves no copy."""
         return False
+
+    def read_in_turn(self, boxes: Sequence[Box]) -> Iterator[Array]:
+        """The block of each box. Each may overwrite the one before."""
+        return map(self.read, boxes)
 
     def tile(self, values: int) -> Shape:
         """The shape of a block of about `values` values that is cheap to read."""

@@ -7,13 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
 from contextlib import ExitStack
+from functools import partial, reduce
 from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from workbench.core import tiles
 from workbench.core.arrays import LazyArray, shared_tile
+from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.progress import Progress
-from workbench.core.sources import reading
+from workbench.core.sources import reading, unless_stopped
 from workbench.core.tiles import Box, Shape
 
 Partial = TypeVar("Partial")
@@ -22,11 +26,15 @@ ExecutorLike = Any  # None for the default threads, a concurrent.futures.Executo
 BLOCK_BYTES = 2 << 20  # smaller blocks fit a nearer cache, but lose more to Python's overhead
 REMOTE_BLOCK_BYTES = 4 << 20
 _SMALLEST_TASK, _USUAL_TASK = 4 << 20, 64 << 20
-_FEWEST_TASKS, _MOST_TASKS = 48, 2000  # enough to share out, and few enough for a cluster's scheduler
+_FEWEST_TASKS, _MOST_TASKS = 32, 2000  # enough to share out, and few enough for a cluster's scheduler
 _JOB_BYTES = 64 << 10  # the cost of starting a job, as bytes that could be scanned meanwhile
 _MOST_THREADS = 16  # beyond this the GIL is the limit, and memory would pass its bound
 _REMOTE_THREADS = 8
 _SETTLE_SECONDS = 3
+
+# glibc keeps freed memory only up to twice the largest block that it has seen freed. This one, never touched,
+# lets each thread keep a few blocks, which would otherwise be handed back and faulted in again for every task.
+np.empty(4 * REMOTE_BLOCK_BYTES, np.uint8)
 
 
 class Job(NamedTuple):
@@ -37,32 +45,31 @@ class Job(NamedTuple):
     tile: Shape | None = None  # chosen from the arrays when None
 
 
-class _Piece(NamedTuple):
-    number: int
+class Piece(NamedTuple):
+    """Blocks of one job that follow each other, and go to one thread or worker. `start` and `stop` count blocks."""
+
     job: Job
     tile: Shape
     start: int
     stop: int
 
+    def boxes(self) -> list[Box]:
+        return list(tiles.boxes(self.job.arrays[0].shape, self.tile, self.start, self.stop))
+
+    def blocks(self) -> Iterator[tuple[Array, ...]]:
+        """For each box, the block of each array. It lasts only until the next ones are read."""
+        boxes = self.boxes()
+        return unless_stopped(zip(*[array.read_in_turn(boxes) for array in self.job.arrays], strict=True))
+
 
 class _Task(NamedTuple, Generic[Partial]):
-    kernel: Callable[[Job, Box], Partial]
-    merge: Callable[[Partial, Partial], Partial]
-    pieces: list[_Piece]
+    kernel: Callable[[Piece], Partial]
+    pieces: dict[int, Piece]  # by the job's number
     nbytes: int
 
     def run(self, stop: threading.Event | None = None) -> list[tuple[int, Partial]]:
-        results = []
         with reading(stop):
-            for number, job, tile, start, end in self.pieces:
-                partial = None
-                for box in tiles.boxes(job.arrays[0].shape, tile, start, end):
-                    if stop is not None and stop.is_set():
-                        return []
-                    block = self.kernel(job, box)
-                    partial = block if partial is None else self.merge(partial, block)
-                results.append((number, partial))
-        return results  # type: ignore[return-value]
+            return [(number, self.kernel(piece)) for number, piece in unless_stopped(self.pieces.items())]
 
 
 def usable_cores() -> int:
@@ -89,6 +96,26 @@ def scan(
     must be picklable, and `merge` may reuse its first argument. How the work is cut does not depend on the
     executor, so every executor gives the same bits. A kernel with large tiles lowers `most_threads` to bound memory.
     """
+    each_block = partial(_each_block, kernel, merge)
+    return scan_pieces(jobs, each_block, merge, executor=executor, label=label, most_threads=most_threads)
+
+
+def _each_block(
+    kernel: Callable[[Job, Box], Partial], merge: Callable[[Partial, Partial], Partial], piece: Piece
+) -> Partial:
+    return reduce(merge, (kernel(piece.job, box) for box in unless_stopped(piece.boxes())))
+
+
+def scan_pieces(
+    jobs: Sequence[Job],
+    kernel: Callable[[Piece], Partial],
+    merge: Callable[[Partial, Partial], Partial],
+    *,
+    executor: ExecutorLike = None,
+    label: str = "Scanning",
+    most_threads: int = _MOST_THREADS,
+) -> list[Partial | None]:
+    """The same for a kernel that loops over `piece.blocks()` itself, which costs less and lets it keep state."""
     sources = [{source for array in job.arrays for source in array.sources()} for job in jobs]
     remote = any(source.remote for found in sources for source in found)
     sizes = [sum(array.size * array.dtype.carrier.itemsize for array in job.arrays) for job in jobs]
@@ -97,7 +124,7 @@ def scan(
     target = max(_SMALLEST_TASK, min(work // _FEWEST_TASKS, _USUAL_TASK), work // _MOST_TASKS)
 
     def tasks() -> Iterator[_Task[Partial]]:
-        pieces: list[_Piece] = []
+        pieces: dict[int, Piece] = {}
         cost = nbytes = 0
         for number, (job, size) in enumerate(zip(jobs, sizes, strict=True)):
             if not size:
@@ -108,23 +135,23 @@ def scan(
             step = count if in_order else max(1, target * count // size)
             for start in range(0, count, step):
                 stop = min(start + step, count)
-                pieces.append(_Piece(number, job, tile, start, stop))
+                pieces[number] = Piece(job, tile, start, stop)
                 nbytes += size * stop // count - size * start // count
                 cost += _JOB_BYTES
-                if cost + nbytes >= target * 3 // 4:
-                    yield _Task(kernel, merge, pieces, nbytes)
-                    pieces, cost, nbytes = [], 0, 0
+                if stop < count or cost + nbytes >= target * 3 // 4:
+                    yield _Task(kernel, pieces, nbytes)
+                    pieces, cost, nbytes = {}, 0, 0
         if pieces:
-            yield _Task(kernel, merge, pieces, nbytes)
+            yield _Task(kernel, pieces, nbytes)
 
     threads = min(max(usable_cores(), _REMOTE_THREADS * remote), most_threads)
     if total <= max(_SMALLEST_TASK // 2, _JOB_BYTES * len(jobs)) and not remote:
         threads = 0  # too little work to start threads for, or pieces so small that they would only contend for the GIL
     results: list[Any] = [None] * len(jobs)
     with Progress(label, total) as progress, ExitStack() as cleanup:
-        for partials in _run(tasks(), executor, threads, progress, cleanup):
-            for number, partial in partials:
-                results[number] = partial if results[number] is None else merge(results[number], partial)
+        for parts in _run(tasks(), executor, threads, progress, cleanup):
+            for number, part in parts:
+                results[number] = part if results[number] is None else merge(results[number], part)
     return results
 
 

@@ -65,42 +65,41 @@ def _chooser(comparison: str) -> Any:
 larger, smaller = _chooser(">"), _chooser("<")
 
 
+def decoded(context: Any, builder: Any, kind: Any, stored: Any) -> Any:
+    """Emit the decoding of an element of `kernel_input`, or of a vector of them."""
+    lanes = getattr(stored.type, "count", None)
+
+    def alike(element: Any) -> Any:
+        return ir.VectorType(element, lanes) if lanes else element
+
+    if kind == types.uint16:
+        words = alike(ir.IntType(32))
+        return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), alike(ir.FloatType()))
+    if kind != types.int16:
+        return stored
+    triple, _, features = context.codegen().magic_tuple()
+    if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
+        return builder.fpext(builder.bitcast(stored, alike(ir.HalfType())), alike(ir.FloatType()))
+    if not lanes:
+        return context.compile_internal(builder, _half_by_arithmetic, types.float32(types.int16), [stored])
+    values = alike(ir.FloatType())(None)
+    for lane in map(ir.IntType(32), range(lanes)):
+        value = decoded(context, builder, kind, builder.extract_element(stored, lane))
+        values = builder.insert_element(values, value, lane)
+    return values
+
+
 @intrinsic
 def to_float(_: Any, value: Any) -> Any:
     """An element of `kernel_input` as a float: uint16 holds bfloat16, int16 holds float16, and floats stay."""
-    if value not in (types.uint16, types.int16):
-        return value(value), lambda context, builder, signature, arguments: arguments[0]
-
-    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        if value == types.uint16:
-            wide = builder.shl(builder.zext(arguments[0], ir.IntType(32)), ir.Constant(ir.IntType(32), 16))
-            return builder.bitcast(wide, ir.FloatType())
-        triple, _, features = context.codegen().magic_tuple()
-        if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
-            return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
-        return context.compile_internal(builder, _half_by_arithmetic, types.float32(types.int16), arguments)
-
-    return types.float32(value), build
+    result = types.float32 if value in (types.uint16, types.int16) else value
+    return result(value), lambda context, builder, _, given: decoded(context, builder, value, given[0])
 
 
 @intrinsic
 def is_bfloat16(_: Any, data: Any) -> Any:
     """Whether an array from `kernel_input` holds bfloat16. It is known when the kernel is compiled."""
     return types.boolean(data), lambda context, *_: context.get_constant(types.boolean, data.dtype == types.uint16)
-
-
-@intrinsic
-def bfloat16_pair(_: Any, data: Any, index: Any) -> Any:
-    """Two neighbours from one 32-bit load: a shift and a mask, which is half the work of `to_float` on each."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(32)
-        start = builder.gep(context.make_array(data)(context, builder, arguments[0]).data, [arguments[1]])
-        bits = builder.load(builder.bitcast(start, word.as_pointer()), align=2)
-        halves = builder.shl(bits, word(16)), builder.and_(bits, word(-0x10000))
-        return context.make_tuple(builder, signature.return_type, [builder.bitcast(h, ir.FloatType()) for h in halves])
-
-    return types.UniTuple(types.float32, 2)(data, index), build
 
 
 def _half_by_arithmetic(half: Any) -> Any:

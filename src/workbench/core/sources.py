@@ -8,18 +8,33 @@ import io
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from workbench.core.dtypes import Array
 from workbench.core.errors import AccessError, ChangedError, FormatError, NotFoundError
 
+Item = TypeVar("Item")
+
 _OPEN_FILES_A_THREAD = 4
+_WORTH_ALIGNING = 64 << 10
+
+
+def room_for(length: int, offset: int) -> Array:
+    """Room for bytes from `offset` of a file, aligned for vector loads.
+
+    It never starts 1 to 31 bytes past the source's place in a cache line: AMD's Zen may copy five times slower there.
+    """
+    if length < _WORTH_ALIGNING:
+        return np.empty(length, np.uint8)
+    room = np.empty(length + 64, np.uint8)
+    start = ((offset & 32) - room.ctypes.data) % 64
+    return room[start : start + length]
 
 
 class ByteSource(ABC):
@@ -53,7 +68,7 @@ class ByteSource(ABC):
     def read_array(self, offset: int, length: int) -> Array:
         """The same as a fresh uint8 array."""
         self._check_range(offset, length)
-        data = np.empty(length, np.uint8)
+        data = room_for(length, offset)
         if length:
             self._fill(offset, data.data)
         return data
@@ -61,7 +76,7 @@ class ByteSource(ABC):
     def read_into(self, offset: int, data: Array) -> None:
         """Fill a C-contiguous array that is not empty."""
         self._check_range(offset, data.nbytes)
-        self._fill(offset, data.reshape(-1).view(np.uint8).data)
+        self._fill(offset, data.data.cast("B"))
 
     def read_runs(self, offsets: Sequence[int], length: int) -> Array:
         """One row of `length` bytes for each of the ascending offsets."""
@@ -170,6 +185,15 @@ def pause(seconds: float) -> None:
     """Wait between tries of a slow read, and give up as soon as the scan that it serves is stopped."""
     if (_burst.stop or threading.Event()).wait(seconds):
         raise CancelledError
+
+
+def unless_stopped(items: Iterable[Item]) -> Iterator[Item]:
+    """The items, until the scan that this thread serves is stopped."""
+    stop = _burst.stop
+    for item in items:
+        if stop is not None and stop.is_set():
+            raise CancelledError
+        yield item
 
 
 def _close(files: dict[FileSource, io.FileIO]) -> None:

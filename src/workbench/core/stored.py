@@ -1,5 +1,6 @@
 """A lazy array whose values lie in a byte source."""
 
+from collections.abc import Iterator, Sequence
 from math import prod
 
 import numpy as np
@@ -8,7 +9,7 @@ from workbench.core import tiles
 from workbench.core.arrays import LazyArray, tile_by_strides
 from workbench.core.dtypes import Array, DType
 from workbench.core.errors import UnreadableError
-from workbench.core.sources import ByteSource, reading
+from workbench.core.sources import ByteSource, reading, room_for
 from workbench.core.tiles import Box, Shape
 
 # Reading through a gap of this many bytes costs about as much as one more read.
@@ -59,15 +60,32 @@ class StoredArray(LazyArray):
         block = _gather(self.source, start, sizes, tuple([step * item for step in self.strides]), dtype.carrier)
         return block.byteswap() if self.big_endian else block
 
+    def _run_offset(self, box: Box) -> int | None:
+        """Where a box starts in the source, if it is one run of bytes that are already its carrier's."""
+        sizes, dtype = tiles.extents(box), self.dtype
+        as_stored = self.is_plain and dtype.block_values == 1 and not dtype.why_unreadable
+        if as_stored and sizes == tiles.row_major_tile(self.shape, prod(sizes)):
+            return self.offset + tiles.flat_start(box, self.shape) * dtype.block_bytes
+        return None
+
     def read_into(self, box: Box, out: Array) -> bool:
-        """Read a block straight into `out`. False, with nothing done, unless it is one plain run on both sides."""
-        is_plain = self.is_plain and self.dtype.block_values == 1
-        if not (
-            is_plain and tiles.extents(box) == tiles.row_major_tile(self.shape, out.size) and out.flags.c_contiguous
-        ):
+        offset = self._run_offset(box)
+        if offset is None or not out.flags.c_contiguous:
             return False
-        self.source.read_into(self.offset + tiles.flat_start(box, self.shape) * self.dtype.block_bytes, out)
+        self.source.read_into(offset, out)
         return True
+
+    def read_in_turn(self, boxes: Sequence[Box]) -> Iterator[Array]:
+        # Python is slow between blocks, which push it out of the cache, so all that can be is worked out first.
+        offsets, extents = list(map(self._run_offset, boxes)), list(map(tiles.extents, boxes))
+        if len(boxes) < 2 or None in offsets:
+            yield from super().read_in_turn(boxes)
+            return
+        room = room_for(max(map(prod, extents)) * self.dtype.block_bytes, offsets[0] or 0)
+        blocks = {sizes: np.ndarray(sizes, self.dtype.carrier, room) for sizes in set(extents)}
+        for offset, sizes in zip(offsets, extents, strict=True):
+            self.source.read_into(offset or 0, blocks[sizes])
+            yield blocks[sizes]
 
     def encoded(self, box: Box) -> Array:
         unit = self.dtype.block_values
