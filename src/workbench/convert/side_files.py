@@ -30,12 +30,6 @@ _KEPT = re.compile(
 _KEPT_FOLDER = re.compile(rf"(\d+_(Pooling|Normalize|Dense|LayerNorm|WeightedLayerPooling)|{TEMPLATES})/")
 QUANTISATION = re.compile(r"\w*quant\w*_config\.json")
 LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)(\.\w+)?")
-# Asked for by name, where a server cannot list its folder.
-_USUAL = (
-    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
-    *("preprocessor_config.json", "processor_config.json", "adapter_config.json"),
-)
 _OWN_STEMS = (  # loaders look for these by name; all other weights become "model"
     *("diffusion_pytorch_model", "open_clip_model", "consolidated"),
     *("adapter_model", "adapters", "pytorch_lora_weights"),
@@ -109,7 +103,7 @@ def own_files(checkpoint: Checkpoint) -> list[ByteSource]:
 
 
 def _kept_files(folder: Folder) -> Iterator[tuple[str, ByteSource]]:
-    for name in folder.entries() or _USUAL:
+    for name in folder.entries():
         if _KEPT_FOLDER.fullmatch(name):
             inside = folder.subfolder(name).entries()
             yield from ((name + entry, folder.source(name + entry)) for entry in inside if not entry.endswith("/"))

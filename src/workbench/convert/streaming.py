@@ -29,6 +29,7 @@ from workbench.core.tiles import Box, Shape
 
 # Copying and rounding are so quick that in blocks of the usual size a fifth of the time would be Python's.
 _COPIED_BYTES, _ROUNDED_VALUES = 4 << 20, 3 << 19
+_FEW_VALUES = 1 << 22  # so small a model fits in memory in any dtype, and what counts is how many jobs it makes
 # An array that lies in another order is turned in large tiles, so that both the reads and the writes are long runs.
 _TURNED_BYTES, _TURNING_THREADS = 80 << 20, 2
 _TURNED_PACKED_VALUES = 1 << 22  # these are held as float32, several times over, while they are encoded
@@ -105,9 +106,10 @@ def cast_packs(listing: Listing, groups: Array) -> tuple[list[tuple[Pack, CastAr
     )
     keys = groups * (len(known) + 1) + recipes
     order = np.argsort(keys, kind="stable")
+    window = 2 * BLOCK_BYTES if listing.params.sum() <= _FEW_VALUES else BLOCK_BYTES
     packs, singles = [], []
     for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
-        found, rest = before.packs(rows, BLOCK_BYTES)
+        found, rest = before.packs(rows, window)
         packs += [(pack, listing.places[pack.rows[0]] if recipes[pack.rows[0]] else None) for pack in found]
         singles.append(rest)
     return packs, np.concatenate(singles)
