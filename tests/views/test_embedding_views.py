@@ -67,6 +67,12 @@ def test_the_histogram_counts_every_row():
     assert sum(patch.get_data().values.sum() for patch in axes.patches) == 512
 
 
+def test_the_list_of_neighbours_is_as_tall_as_that_of_tokens():
+    explorer = wb.example().embeddings().explore()
+    assert explorer._near._spec["rows"] == explorer.matches._spec["rows"] == 10
+    explorer.close()
+
+
 def test_the_explorer_searches_pins_and_reports():
     emb, seen = wb.example().embeddings(), []
     explorer = emb.explore(" cat")

@@ -9,6 +9,7 @@ import pandas as pd
 
 from workbench.analysis.diagnosis.case import Case, Cause
 from workbench.analysis.diagnosis.repair import Plan
+from workbench.analysis.diagnosis.report import folded_rows
 from workbench.core.text import plural, printable, shape_text, some
 from workbench.core.tiles import Shape
 from workbench.views import html
@@ -44,16 +45,10 @@ def subject(case: Case) -> str:
 
 def _kinds(case: Case, cause: Cause) -> pd.DataFrame:
     """A cause's tensors with the layers folded: both names and both shapes. Differing shapes come first."""
-    groups: dict[tuple[object, ...], list[tuple[str, str]]] = {}
-    for row in cause.rows:
-        ours, theirs = row.name or "", row.now if row.now is not None and row.now in case.want else ""
-        if ours or theirs:
-            key = case.kind(ours), row.found, case.want.get(theirs), case.kind(theirs)
-            groups.setdefault(key, []).append((ours, theirs))
-    rows = []
-    for (ours_kind, found, wanted, theirs_kind), names in groups.items():
-        ours, theirs = names[0] if len(names) == 1 else (str(ours_kind), str(theirs_kind))
-        rows.append((ours, found, wanted, "the same" if theirs == ours else theirs, len(names)))
+    rows = [
+        (ours, found, wanted, "the same" if theirs == ours else theirs, count)
+        for ours, found, wanted, theirs, count in folded_rows(case, cause)
+    ]
     rows.sort(key=lambda row: (not (row[0] and row[3]), row[1] == row[2]))
     frame = pd.DataFrame(
         rows, columns=["in the checkpoint", "found", "expected", "in the model", "tensors"], dtype=object

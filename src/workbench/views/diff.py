@@ -10,7 +10,7 @@ from workbench.core.arrays import LazyArray
 from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import plural, printable
-from workbench.views import html
+from workbench.views import html, tensor
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -102,14 +102,14 @@ def explorer(
 
     def detail(name: str) -> Detail:
         row = _compact(table.loc[[name]]).iloc[0]
-        head = html.heading(name, f"{row['shape']} {row['dtype']}")
+        head = html.heading(name, f"{row['shape']} · {row['dtype']}")
         if pd.isna(row["differing"]):
             return Detail(
                 head, html.banner("note", f"This tensor is {row['status']}, so its values were not compared.")
             )
         figures = {"status": row["status"], "differing": f"{row['differing']:,}"}
         figures |= {measure: write(row[measure]) for measure, write in _FORMATS.items()}
-        side = html.tag("div", html.facts(figures), html.quiet("The heatmap shows b − a."))
+        side = html.tag("div", tensor.figure_grid(figures), html.quiet("The heatmap shows b − a."))
         return Detail(head, side, array=difference(name))
 
     grid = Table(table, ["status", *MEASURES], tree="module", formats=_FORMATS, noun="tensor")

@@ -47,7 +47,7 @@ class NotebookFigure(Figure):
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         image, canvas = io.BytesIO(), self.canvas
-        grounds = [part.patch for part in (self, *self.axes) if part.patch.get_visible()]
+        grounds = [patch for patch in (self.patch, *(axes.patch for axes in self.axes)) if patch.get_visible()]
         try:
             for ground in grounds:
                 ground.set_visible(False)

@@ -122,7 +122,7 @@ def by_layer(
     if undefined.any():
         axes.plot(*np.array(np.nonzero(undefined))[::-1] + 0.5, "x", color=NAN_COLOUR)
         notes.append("× has no finite value")
-    if grid.columns[-1] == len(layers):
+    if len(layers) in grid.columns:
         notes.append(f"the last column has no {across}")
     names = [label(layers[column], 12) if column < len(layers) else "–" for column in map(int, grid.columns)]
     stride = -(-len(names) * max(2, *map(len, names)) // 44)

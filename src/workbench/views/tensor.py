@@ -72,14 +72,20 @@ def shape_drawing(shape: Shape, labels: Sequence[str]) -> Html | None:
     return tag("div", tag("div"), caption(axes[-1]), down, sheet, tag("div"), others, cls="wb-shape")
 
 
-def statistics(stats: Mapping[str, Any], size: int) -> Html:
-    cells = []
-    for name in ("min", "max", "mean", "std", "norm", "zeros", "nans", "infs"):
-        value, alarming = stats[name], name in ("nans", "infs") and stats[name] > 0
-        share = f"{value / size:.2%} of the values" if name in ("zeros", "nans", "infs") and size else ""
-        figure = tag("b", html.cell_text(name, value), title=share, cls="wb-alarm" * alarming)
-        cells.append(tag("div", tag("span", name, cls="wb-quiet"), " ", figure))
+def figure_grid(figures: Mapping[str, object]) -> Html:
+    """Labelled figures, two to a line."""
+    cells = (tag("div", tag("span", name, cls="wb-quiet"), " ", tag("b", figure)) for name, figure in figures.items())
     return tag("div", *cells, cls="wb-stats")
+
+
+def statistics(stats: Mapping[str, Any], size: int) -> Html:
+    figures = {name: html.cell_text(name, stats[name]) for name in ("min", "max", "mean", "std", "norm")}
+    for name in ("zeros", "nans", "infs"):
+        count, is_alarming = stats[name], name != "zeros" and stats[name] > 0
+        figures[name] = tag(
+            "span", f"{count:,}", title=f"{count / size:.2%} of the values", cls="wb-alarm" * is_alarming
+        )
+    return figure_grid(figures)
 
 
 def histogram_chart(bins: pd.DataFrame) -> Html | None:

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from workbench.analysis.diagnosis.expectation import Expected, listed_shapes, with_size
-from workbench.analysis.diagnosis.patterns import by_kind, fold, kinds_of, of_kinds
+from workbench.analysis.diagnosis.patterns import by_kind, kinds_of, of_kinds
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.scan import ExecutorLike
@@ -219,10 +219,6 @@ class Case:
         """After a change that can only leave less to explain, the tensors that fitted need no second look."""
         if unfit := self._known_unfit:
             self._known_unfit = self._open(unfit.extra.names, unfit.missing.names, unfit.mismatched)
-
-    def kind(self, name: str) -> str:
-        """A name with * for each layer's or expert's number."""
-        return fold(name)
 
     @cached_property
     def wanted_kinds(self) -> dict[str, list[str]]:

@@ -6,18 +6,15 @@ import pandas as pd
 
 from workbench.analysis.diagnosis import report
 from workbench.analysis.diagnosis.case import Case, Cause
-from workbench.views import diagnosis, html
+from workbench.views import diagnosis, html, tensor
 from workbench.views.widgets.explorer import Detail, Explorer
 from workbench.views.widgets.filters import shape_filter, text_filter
 from workbench.views.widgets.table import Table
 
-_SHOWN_ROWS = 8
-
 
 def diagnosis_explorer(case: Case, causes: Sequence[Cause]) -> Explorer:
     frame = report.causes_table(causes).set_axis(pd.RangeIndex(1, len(causes) + 1, name="#"))
-    rows = min(max(len(causes), 1), _SHOWN_ROWS)
-    table = Table(frame, ["cause", "verdict", "tensors", "evidence"], filters=[], noun="cause", rows=rows, ordered=True)
+    table = Table(frame, ["cause", "verdict", "tensors", "evidence"], filters=[], noun="cause", ordered=True)
 
     def select(numbers: Sequence[int]) -> pd.DataFrame:
         return report.tensors_table(case, list(dict.fromkeys(row for n in numbers for row in causes[n - 1].rows)))
@@ -30,8 +27,7 @@ def diagnosis_explorer(case: Case, causes: Sequence[Cause]) -> Explorer:
 def _tensors(case: Case, cause: Cause) -> Explorer:
     frame, listing = report.tensors_table(case, cause.rows), case.found.listing
     filters = [text_filter("name", frame.index), shape_filter("found", frame["found"])]
-    rows = min(len(frame), _SHOWN_ROWS)
-    table = Table(frame, ["found", "expected", "target"], filters=filters, noun="tensor", rows=rows, ticks=False)
+    table = Table(frame, ["found", "expected", "target"], filters=filters, noun="tensor", ticks=False)
 
     def detail(name: str) -> Detail:
         found, wanted = frame.loc[[name], ["found", "expected"]].to_numpy()[0]
@@ -39,7 +35,9 @@ def _tensors(case: Case, cause: Cause) -> Explorer:
         shapes = [html.tag("span", f" {side} ", diagnosis.marked_shape(a, b)) for side, a, b in sides if a is not None]
         array = listing.array(listing.row(name)) if name in listing else None
         readable = array if array and array.size and not array.why_unreadable else None
-        return Detail(html.tag("div", html.tag("b", name, cls="wb-title"), *shapes), array=readable)
+        head = html.heading(name, html.tag("span", *shapes))
+        drawing = tensor.shape_drawing(array.shape, [""] * len(array.shape)) if array else None
+        return Detail(head, drawing, array=readable)
 
     hint = "Click a tensor to see its values as they are stored." * (not case.partial)
     return Explorer(table, detail, heading=diagnosis.card(cause), hint=hint, executor=case.executor)

@@ -15,7 +15,7 @@ from workbench.core.text import number, plural, printable
 from workbench.views.label_layout import place_labels
 from workbench.views.widgets.base import Answering, Panel, asset, script
 from workbench.views.widgets.heatmap import Heatmap
-from workbench.views.widgets.table import Table
+from workbench.views.widgets.table import USUAL_ROWS, Table
 
 if TYPE_CHECKING:
     from workbench.api.embeddings import Embeddings
@@ -63,7 +63,7 @@ class EmbeddingExplorer(Panel):
         self._near_bar = _Part("near", measure=self._measure)
         self._row = _Part("row", select=self.select, pin=self.pin, unpin=self.unpin, back=self._back)
         self._pictures = _Part("pictures", select=self.select)
-        options: dict[str, Any] = {"filters": (), "ticks": False}
+        options: dict[str, Any] = {"filters": (), "ticks": False, "rows": USUAL_ROWS}
         self.matches = Table(self._rows, [*self._text, "norm", "flag"], noun="token", ordered=True, **options)
         self._near = Table(self._listed(), noun="neighbour", formats={"similarity": "{:.3f}".format}, **options)
         self._strips = Heatmap(height=220)

@@ -90,7 +90,8 @@ function render({ model, el }) {
     });
     if (ticks) row.append(make("span", "wb-tick", {}, tick));
     model.get("_spec").columns.forEach(({ numeric }, at) => {
-      const [text, kind] = [cells[at] ?? "", numeric ? "wb-num" : at ? "" : "wb-tail"];
+      const text = cells[at] ?? "";
+      const kind = numeric ? "wb-num" : at && text.includes(" ") ? "" : "wb-tail";
       row.append(make("span", kind, { role: "gridcell", title: text }, make("bdi", "", { dir: "ltr" }, text)));
     });
     row.onmousedown = (event) => {
@@ -158,7 +159,7 @@ function render({ model, el }) {
     );
     const widths = columns.map(({ width, numeric }, at) => {
       const room = `calc(${least[at]}ch + 12px)`;
-      return numeric || width <= NARROWEST.other ? room : `minmax(${room}, ${width * (at ? 1 : 2)}fr)`;
+      return numeric || width <= NARROWEST.other ? room : `minmax(${room}, ${width}fr)`;
     });
     pane.style.setProperty("--wb-columns", [...(ticks ? ["26px"] : []), ...widths].join(" "));
     track.style.minWidth = `calc(${least.reduce((sum, each) => sum + each)}ch + ${12 * columns.length + 26 * ticks + 4}px)`;

@@ -16,6 +16,7 @@ from workbench.views.html import cell_text, holds_numbers
 from workbench.views.widgets.base import Answering, error_text, script
 from workbench.views.widgets.filters import Filter, sort_keys, usual_filters
 
+USUAL_ROWS = 10
 _MOST_ROWS, _MOST_BRANCHES, _LONGEST_CELL, _WIDEST_COLUMN = 500, 300, 400, 46
 
 
@@ -24,7 +25,8 @@ class Table(Answering):
 
     `columns` are those shown, by default all. `filters` default to `usual_filters`. `tree` names a column to group
     by: "module" nests at its dots. `formats` gives a column's cells as text. `ordered` says that the frame is
-    already sorted by its index. `on_pick(callback)` reports the label of each row that is clicked or moved to.
+    already sorted by its index. `rows` is the height, which by default fits a short frame. `on_pick(callback)`
+    reports the label of each row that is clicked or moved to.
     """
 
     _esm = script("tree.js", "table.js")
@@ -46,7 +48,7 @@ class Table(Answering):
         tree: str | None = None,
         formats: Mapping[str, Callable[[Any], str]] = {},
         noun: str = "row",
-        rows: int = 10,
+        rows: int | None = None,
         ticks: bool = True,
         ordered: bool = False,
     ) -> None:
@@ -55,7 +57,7 @@ class Table(Answering):
         self._wanted, self._formats = columns, formats
         self._take(frame, ordered)
         boxes = [{"key": each.key, "hint": each.hint, "choices": list(each.choices)} for each in self._filters]
-        rows = min(rows, max(len(frame), 5 if tree else 2)) if len(frame) or not tree else 2
+        rows = rows or min(max(len(frame), 5 if tree and len(frame) else 2), USUAL_ROWS)
         spec = {"columns": self._headers(), "filters": boxes, "tree": tree, "noun": noun, "rows": rows, "ticks": ticks}
         super().__init__(_spec=spec, _shown={"version": 0, "count": len(frame), "total": len(frame), "error": ""})
 
