@@ -79,10 +79,12 @@ def split(
 ) -> Checkpoint:
     def cut(array: LazyArray) -> list[LazyArray]:
         at = layout.normal_axis(axis, array.shape)
-        if isinstance(into, str) and sizes is None:
-            rest = array.shape[:at] + array.shape[at + 1 :]
-            return [layout.reshape(part, rest) for part in _cut(array, array.shape[at], None, at, groups)]
-        return _cut(array, np.size(sizes) if isinstance(into, str) else len(into), sizes, at, groups)
+        if not isinstance(into, str):
+            return _cut(array, len(into), sizes, at, groups)
+        if sizes is not None:
+            return _cut(array, np.size(sizes), sizes, at, groups)
+        rest = array.shape[:at] + array.shape[at + 1 :]
+        return [layout.reshape(part, rest) for part in _cut(array, array.shape[at], None, at, groups)]
 
     listing, new, places = checkpoint.listing, [], []
     matched, alike = wildcards.captures(listing, pattern), dict[tuple[object, ...], list[int]]()

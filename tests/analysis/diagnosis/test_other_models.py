@@ -162,3 +162,16 @@ def test_without_the_conversion_tables(monkeypatch):
         wb.diagnose(found, config)
     with pytest.warns(UserWarning, match="Names were paired without that"):
         assert causes(wb.diagnose(found, model)) == {("prefix", "convert")}
+
+
+def test_quantisation_may_be_declared_in_the_text_config():
+    transformers = needs.package("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(text_config=sizes | {"vocab_size": 10}, vision_config=sizes | {"image_size": 14})
+    found = transformers.LlavaModel(config).state_dict()
+    name = "language_model.layers.0.mlp.up_proj.weight"
+    found |= {name: found[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(1)}
+    settings = config.to_dict()
+    assert causes(wb.diagnose(found, settings)) == {("packed quantisation", "fix_config")}
+    settings["text_config"]["quantization_config"] = {"quant_method": "fp8"}
+    assert causes(wb.diagnose(found, settings)) == {("packed quantisation", "harmless")}

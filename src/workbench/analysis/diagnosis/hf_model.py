@@ -11,10 +11,12 @@ from workbench.analysis.diagnosis import expectation
 from workbench.analysis.diagnosis.expectation import Expected
 from workbench.core import limits
 from workbench.core.checkpoint import Checkpoint
+from workbench.core.config import text_part
 from workbench.core.errors import ArgumentError, WorkbenchError, require
 from workbench.core.tiles import Shape
 from workbench.formats import memory
 
+QUANTISATION_KEYS = ("quantization_config", "quantization")  # those that a loader acts on: transformers', MLX's
 # Settings that would make transformers fetch code, kernels or weights, or import a quantiser.
 _LEFT_OUT = ("implementation", "auto_map", "quantization_config", "trust_remote_code", "use_pretrained_backbone")
 _INSTEAD = "Build the model yourself and pass it as `expected`, or pass a mapping from name to shape."
@@ -82,7 +84,7 @@ def from_config(config: Mapping[str, Any], found: Checkpoint, where: str) -> Exp
             f"Correct the config. {_INSTEAD}"
         ) from error
     expected = expectation.from_checkpoint(memory.read(model), is_module=True)
-    quantised = {key: config[key] for key in ("quantization_config", "quantization") if config.get(key)}
+    quantised = {key: part[key] for part in (text_part(config), config) for key in QUANTISATION_KEYS if part.get(key)}
     name = f"{type(model).__name__} from {where}"
     return replace(expected, name=name, config={**expected.config, **quantised}, model=model, pretrained=True)
 

@@ -4,6 +4,7 @@ import re
 from math import prod
 
 from workbench.analysis.diagnosis.case import NEVER, Case, Edit, Verdict
+from workbench.analysis.diagnosis.hf_model import QUANTISATION_KEYS
 from workbench.analysis.diagnosis.patterns import by_kind
 from workbench.analysis.diagnosis.roles import module_of
 from workbench.convert.packed import dequantize, detect
@@ -30,7 +31,7 @@ def packed_checkpoint(case: Case) -> None:
     wanted = {kind.rpartition(".")[2] for kind in case.wanted_kinds}
     if not spent or {name.rpartition(".")[2] for name in spent} <= wanted:
         return  # the model is packed too
-    declared = any(case.expected.config.get(key) for key in ("quantization_config", "quantization"))
+    declared = any(map(case.expected.config.get, QUANTISATION_KEYS))
     verdict: Verdict = "harmless" if declared and case.expected.pretrained else "fix_config"
     advice = (
         "Nothing to do: the config declares it, and the loader acts on it." if verdict == "harmless" else _IN_CHECKPOINT
