@@ -42,3 +42,12 @@ def test_a_tree_with_values_that_are_not_arrays(tmp_path):
     store = wb.open(tmp_path / "state")
     assert list(store) == ["layers/0", "params/blocks.3/kernel"]
     assert store.metadata == others
+
+
+def test_arrays_of_one_length_keep_their_own_shapes_and_dtypes(tmp_path):
+    kinds = [((2, 3), "float32"), ((2, 3), "float32"), ((3, 2), "float32"), ((3, 2), "int16"), ((3, 2), "uint8")]
+    tree = {f"w{n}": np.arange(n, n + 6, dtype=dtype).reshape(shape) for n, (shape, dtype) in enumerate(kinds * 2)}
+    (tmp_path / "model").write_bytes(serialization.msgpack_serialize(tree))
+    for name, array in wb.open(tmp_path / "model").to_numpy().items():
+        np.testing.assert_array_equal(array, tree.pop(name), strict=True)
+    assert not tree

@@ -42,6 +42,7 @@ class _Parser:
         self.source, self.buffer, self.at = source, Buffer(source), 0
         self.top: dict[Any, Any] = {}
         self.arrays = self.keys = 0
+        self._headers: dict[int, tuple[bytes, npy.Header]] = {}  # the last for each length of array, with its bytes
 
     def parse(self) -> None:
         self._value(self.top, None, 0)
@@ -118,15 +119,25 @@ class _Parser:
         self.at = end
         return value
 
-    def _array(self, end: int) -> LazyArray:
-        """An array is itself msgpack: its shape, its dtype's name and its bytes."""
+    def _header(self, end: int) -> npy.Header:
+        """An array is itself msgpack: its shape, its dtype's name and its bytes. Layers repeat the first two."""
+        start = self.at
+        text, known = self._headers.get(end - start, (b"", None))
+        if known and end <= self.source.size and self.buffer.read(start, len(text)) == text:
+            self.at += len(text)
+            return known
         parts, rank = self._expect("list"), self._expect("list")
         limits.enforce(rank, limits.RANK, "axes in one tensor", self.source.name)
         shape = tuple(self._expect("value") for _ in range(rank))
         header, size = npy.Header(shape, self._expect("text")[:40], False), self._expect("bytes")
         if parts != 3 or not npy.is_shape(shape) or self.at + size != end:
             raise self._damaged("an array is not a shape, a dtype and its bytes")
-        array = header.array(self.source, self.at)
+        self._headers[end - start] = self.buffer.read(start, self.at - start), header
+        return header
+
+    def _array(self, end: int) -> LazyArray:
+        header = self._header(end)
+        array, shape, size = header.array(self.source, self.at), header.shape, end - self.at
         if array.dtype.kind != "opaque" and array.nbytes != size:
             if array.dtype.block_values == 1:
                 raise self._damaged(f"an array has {size:,} bytes, and its shape and dtype need {array.nbytes:,}")

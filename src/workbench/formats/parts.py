@@ -124,7 +124,7 @@ class Inflated(ByteSource):
                 stop = min(offset if position < offset else end, position - position % spacing + spacing)
                 try:
                     data = inflater.decompress(pending, min(stop - position, _OUTPUT_BYTES))
-                except zlib_ng.error as error:
+                except zlib_ng.error as error:  # type: ignore[misc]
                     raise self._damaged(str(error)) from None
                 if not data and (inflater.eof or not pending):
                     raise self._damaged(f"it ends after {position:,} of {self.size:,} bytes")

@@ -18,8 +18,8 @@ SPACE = "␣"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # GPT-2 writes a printable Latin-1 byte as itself, and the others as the letters from U+0100 on.
 _MOVED = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-_TO_LETTERS = {byte: 0x100 + place for place, byte in enumerate(_MOVED)}
-_TO_BYTES = {letter: byte for byte, letter in _TO_LETTERS.items()}
+TO_LETTERS = {byte: 0x100 + place for place, byte in enumerate(_MOVED)}
+_TO_BYTES = {letter: byte for byte, letter in TO_LETTERS.items()}
 _ESCAPE = re.compile(r"␣|\\(?:[\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
@@ -138,7 +138,7 @@ class Tokenizer:
         text = data.decode("utf-8", "surrogateescape")
         spellings = [text]
         if self.spelling == "bytes":
-            spellings.append(data.decode("latin-1").translate(_TO_LETTERS))
+            spellings.append(data.decode("latin-1").translate(TO_LETTERS))
         elif self.spelling == "marks":
             spellings += [text.replace(" ", "▁"), f"<0x{data.hex().upper()}>"]
         found = (self.ids[piece] for piece in spellings if piece in self.ids)

@@ -164,7 +164,7 @@ class _Slots:
 
     def read(self, cell: Box, box: Box) -> Array:
         corner = tuple(side.start for side in cell)
-        copy, unread = self.held.pop(corner, None) or (self._copy(cell), prod(tiles.extents(cell)))
+        copy, unread = self.held.pop(corner) if corner in self.held else (self._copy(cell), prod(tiles.extents(cell)))
         block = copy.read(_moved(box, [-start for start in corner]))
         if unread > block.size:
             self.held[corner] = copy, unread - block.size
