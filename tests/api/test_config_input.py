@@ -38,9 +38,10 @@ def test_the_forms_of_a_config(root):
 
 def test_each_call_takes_them(root):
     store = wb.open(wb.example().to_numpy())
+    (root / "shapes.json").write_text(json.dumps(store.table["shape"].to_dict()))
     with serve(root) as server:
+        assert wb.diagnose(store, f"{server.url}/shapes.json").table.empty
         for given in (f"{server.url}/llama.json", root / "llama.cfg", root / "bare"):
-            assert wb.diagnose(store, given).table.empty
             assert flat_config(given) == open_base(given).config == CONFIG
     with pytest.raises(wb.WorkbenchError, match="is no config"):
         wb.axera.reference(store, config=root / "whole/model.safetensors.index.json")

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.core.arrays import LazyArray
+from workbench.core.arrays import LazyArray, readable
 from workbench.core.dtypes import Array, DType
-from workbench.core.errors import UnreadableError, warn
+from workbench.core.errors import warn
 from workbench.core.listing import Listing
 from workbench.core.scan import BLOCK_BYTES, ExecutorLike, Job, Piece, scan_pieces
 from workbench.core.text import plural, some
@@ -26,7 +26,7 @@ def listing_stats(listing: Listing, executor: ExecutorLike = None) -> pd.DataFra
     if unreadable:
         row, why = next(iter(unreadable.items()))
         if len(unreadable) == len(listing):
-            raise UnreadableError(f"The values of {listing.names[row]!r} cannot be read: {why}.")
+            readable(listing.names[row], listing.array(row))
         names = some(listing.names[list(unreadable)])
         warn(f"No statistics for {plural(len(unreadable), 'tensor')} ({names}). For the first, {why}.")
     return listing.frame(stats_columns(listing, executor))

@@ -10,7 +10,7 @@ from workbench.analysis.embedding_rows import RESERVED
 from workbench.analysis.embedding_table import find_output_head, find_token_table, table_is_head, token_tables
 from workbench.convert import loading, packed
 from workbench.core import layout
-from workbench.core.arrays import LazyArray
+from workbench.core.arrays import LazyArray, readable
 from workbench.core.checkpoint import Checkpoint, Finding, Severity
 from workbench.core.config import stated_tie
 from workbench.core.equality import same_values
@@ -162,7 +162,7 @@ def open_table(checkpoint: Checkpoint, name: str | None, given: Any) -> TokenTab
     if chosen in checkpoint.absent:
         raise UnknownNameError(f"{chosen!r} is lost: {checkpoint.absent[chosen]}.")
     checkpoint, scheme = _unpacked(checkpoint, chosen)
-    array = loading.readable(chosen, checkpoint.listing[chosen])
+    array = readable(chosen, checkpoint.listing[chosen])
     if len(array.shape) != 2 or not array.size or array.dtype.kind == "complex":
         raise ArgumentError(
             f"{chosen!r} is {array.dtype} of shape {shape_text(array.shape)}, but embeddings are a matrix of real "

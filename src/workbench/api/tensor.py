@@ -10,7 +10,7 @@ from workbench.analysis.stats import array_stats
 from workbench.api.tensor_viewing import TensorViewing
 from workbench.convert import loading
 from workbench.core import indexing
-from workbench.core.arrays import LazyArray
+from workbench.core.arrays import LazyArray, readable
 from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
@@ -51,7 +51,7 @@ class Tensor(TensorViewing):
         return self.lazy.nbytes
 
     def _readable(self) -> LazyArray:
-        return loading.readable(self.name, self.lazy)
+        return readable(self.name, self.lazy)
 
     def __len__(self) -> int:
         if not self.shape:

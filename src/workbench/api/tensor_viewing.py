@@ -7,8 +7,7 @@ import pandas as pd
 
 from workbench.analysis.axes import axis_labels
 from workbench.analysis.histogram import histogram
-from workbench.convert.loading import readable
-from workbench.core.arrays import LazyArray
+from workbench.core.arrays import LazyArray, readable
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import printable, shape_text
 

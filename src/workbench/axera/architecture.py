@@ -10,9 +10,8 @@ import numpy as np
 from workbench.analysis.embedding_table import find_output_head, find_token_table
 from workbench.axera import settings
 from workbench.axera.cpu_layers import ACTIVATIONS, Array, Recipe
-from workbench.convert.loading import readable
 from workbench.core import limits
-from workbench.core.arrays import LazyArray
+from workbench.core.arrays import LazyArray, readable
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, FormatError
 from workbench.core.text import shape_text, some

@@ -11,7 +11,7 @@ import numpy as np
 from workbench.convert.casting import CastArray
 from workbench.convert.decoding import as_decoded
 from workbench.core import tiles
-from workbench.core.arrays import LazyArray, MemoryArray
+from workbench.core.arrays import LazyArray, MemoryArray, readable
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.dtypes import Array, DType
 from workbench.core.errors import UnreadableError, require
@@ -26,13 +26,6 @@ from workbench.formats.memory import TORCH_FLOAT4
 Loaded = TypeVar("Loaded")
 _HUGE_PAGE = 2 << 20
 _DECODED_AT_ONCE = 1 << 22  # values that are decoded in place need not fit a cache, and each block has a fixed cost
-
-
-def readable(name: str, array: LazyArray) -> LazyArray:
-    """`array`, or an error that names the tensor and says why it has no values."""
-    if why := array.why_unreadable:
-        raise UnreadableError(f"The values of {name!r} cannot be read: {why}.")
-    return array
 
 
 def require_whole(checkpoint: Checkpoint) -> None:

@@ -154,3 +154,10 @@ class MappedArray(LazyArray):
 
     def tile(self, values: int) -> Shape:
         return shared_tile(self.parts, values)
+
+
+def readable(name: str, array: LazyArray) -> LazyArray:
+    """`array`, or an error that names the tensor and says why it has no values."""
+    if why := array.why_unreadable:
+        raise UnreadableError(f"The values of {name!r} cannot be read: {why}.")
+    return array

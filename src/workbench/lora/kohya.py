@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from workbench.convert.loading import readable
+from workbench.core.arrays import readable
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import FormatError
 from workbench.core.sources import reading

@@ -19,6 +19,7 @@ from workbench.analysis.diagnosis.expectation import Expected, listed_shapes, wi
 from workbench.analysis.diagnosis.patterns import by_kind, kinds_of, of_kinds
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint
+from workbench.core.config import stated_size
 from workbench.core.scan import ExecutorLike
 from workbench.core.tiles import Shape
 
@@ -319,11 +320,11 @@ class Case:
 
     def setting(self, *keys: str) -> tuple[str, int] | None:
         """The first of these whole-number settings that the model's config has, with its value."""
-        return _setting(self.expected.config, keys)
+        return stated_size(self.expected.config, *keys)
 
     def saved_setting(self, *keys: str) -> int | None:
         """The same from the checkpoint's own config, unless that is the config in question."""
-        entry = None if self.expected.is_own else _setting(self.found.config, keys)
+        entry = None if self.expected.is_own else stated_size(self.found.config, *keys)
         return entry[1] if entry else None
 
     def key_for(self, value: int, keys: Sequence[str], usual: str = "") -> str:
@@ -334,11 +335,3 @@ class Case:
     def loader_verdict(self) -> Verdict:
         """The verdict on what `from_pretrained` converts by itself."""
         return "harmless" if self.expected.pretrained else "convert"
-
-
-def _setting(config: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, int] | None:
-    for source in (config, config.get("text_config")):
-        for key in keys if isinstance(source, Mapping) else ():
-            if source and type(value := source.get(key)) is int and value > 0:
-                return key, value
-    return None

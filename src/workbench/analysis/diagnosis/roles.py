@@ -3,6 +3,8 @@
 import re
 
 from workbench.analysis.diagnosis.case import Case
+from workbench.core import config
+from workbench.core.config import HEAD_SIZE_KEYS, HEADS_KEYS, HIDDEN_KEYS
 
 
 def _segment(*options: str) -> re.Pattern[str]:
@@ -32,12 +34,8 @@ LM_HEAD = re.compile(
 HEAD = re.compile(r"(?<![^./])(\w*head|heads|\w*classifier|fc|score|logits|output|out|last_linear)(?![^./])", re.I)
 BLOCK = re.compile(r"(layers?|blocks?|blk|(?<![a-z])h|stages?|encoders?|decoders?|resnets)\d*[./_]\*", re.I)
 
-HIDDEN_KEYS = ("hidden_size", "n_embd", "d_model", "dim", "embed_dim")
-MLP_KEYS = ("intermediate_size", "moe_intermediate_size", "n_inner", "d_ff", "ffn_dim", "hidden_dim")
-HEADS_KEYS = ("num_attention_heads", "n_head", "num_heads", "n_heads")
-KV_HEADS_KEYS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
+MLP_KEYS = (config.MLP_KEYS[0], "moe_intermediate_size", *config.MLP_KEYS[1:])  # an expert is an MLP too
 LAYERS_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "encoder_layers", "decoder_layers")
-EXPERTS_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def module_of(name: str) -> str:
@@ -47,11 +45,9 @@ def module_of(name: str) -> str:
 
 def head_size(case: Case) -> int | None:
     """The rows in one attention head of the model; failing its config, of the checkpoint."""
-    if stated := case.setting("head_dim", "d_kv"):
+    if stated := case.setting(*HEAD_SIZE_KEYS):
         return stated[1]
     if (width := case.setting(*HIDDEN_KEYS)) and (heads := case.setting(*HEADS_KEYS)):
         return width[1] // heads[1] or None
     saved_width, saved_heads = case.saved_setting(*HIDDEN_KEYS), case.saved_setting(*HEADS_KEYS)
-    return (
-        case.saved_setting("head_dim", "d_kv") or (saved_width and saved_heads and saved_width // saved_heads) or None
-    )
+    return case.saved_setting(*HEAD_SIZE_KEYS) or (saved_width and saved_heads and saved_width // saved_heads) or None

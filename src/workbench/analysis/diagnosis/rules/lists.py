@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from workbench.analysis.diagnosis.case import Case, Verdict, by_sizes
 from workbench.analysis.diagnosis.patterns import INDEX, by_kind, fold
-from workbench.analysis.diagnosis.roles import BLOCK, EXPERTS_KEYS, LAYERS_KEYS, LM_HEAD, NORM
+from workbench.analysis.diagnosis.roles import BLOCK, LAYERS_KEYS, LM_HEAD, NORM
 from workbench.convert.name_forms import Forms
+from workbench.core.config import EXPERTS_KEYS
 from workbench.core.text import plural, some
 
 Members = dict[int, list[str]]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from workbench.analysis.diagnosis import roles
 from workbench.analysis.diagnosis.case import Case, Change, by_sizes
 from workbench.analysis.diagnosis.patterns import like
+from workbench.core.config import HEADS_KEYS, HIDDEN_KEYS, KV_HEADS_KEYS
 
 Sizes = tuple[int, int]
 _KEY_OR_VALUE = re.compile(f"{roles.KEY.pattern}|{roles.VALUE.pattern}", re.I)
@@ -71,13 +72,13 @@ def hidden_width(case: Case) -> None:
         evidence = f"The checkpoint is {ours:,} wide; the model was built {theirs:,} wide."
         if others := sorted({change.sizes for change in group} - {sizes})[:3]:
             evidence += " In the same ratio: " + "; ".join(f"{a:,} against {b:,}" for a, b in others) + "."
-        advice = f"Use the checkpoint's own config, or set {case.key_for(theirs, roles.HIDDEN_KEYS)} to {ours}."
+        advice = f"Use the checkpoint's own config, or set {case.key_for(theirs, HIDDEN_KEYS)} to {ours}."
         case.report("hidden width", "fix_config", case.settle(group), evidence, advice)
 
 
 def _fused_share(case: Case, change: Change) -> Sizes | None:
     """The rows of k alone on each side, in a fused q/k/v whose q is as wide as the model."""
-    heads, size = case.setting(*roles.HEADS_KEYS), roles.head_size(case)
+    heads, size = case.setting(*HEADS_KEYS), roles.head_size(case)
     weight = case.want.get(change.names[0].replace("bias", "weight")) or change.shape
     query = heads[1] * size if heads and size else min(weight) if len(weight) == 2 else 0
     shares = [(total - query) // 2 for total in change.sizes if total > query > 0 and (total - query) % 2 == 0]
@@ -111,9 +112,9 @@ def key_value_heads(case: Case) -> None:
 
 
 def _report_key_value_heads(case: Case, names: list[str], ours: int, theirs: int) -> None:
-    size, heads = roles.head_size(case), case.setting(*roles.HEADS_KEYS)
-    key = (case.setting(*roles.KV_HEADS_KEYS) or roles.KV_HEADS_KEYS)[0]
-    saved_heads, saved = case.saved_setting(*roles.HEADS_KEYS), case.saved_setting(*roles.KV_HEADS_KEYS)
+    size, heads = roles.head_size(case), case.setting(*HEADS_KEYS)
+    key = (case.setting(*KV_HEADS_KEYS) or KV_HEADS_KEYS)[0]
+    saved_heads, saved = case.saved_setting(*HEADS_KEYS), case.saved_setting(*KV_HEADS_KEYS)
     if any(cause.name == "hidden width" for cause in case.causes.values()):  # then the heads may be of another size
         evidence = (
             f"k and v have {ours:,} rows in the checkpoint and {theirs:,} in the model, unlike the widths' ratio."
@@ -168,7 +169,7 @@ def attention_width(case: Case) -> None:
             or not _in_every_layer(case, touched)
         ):
             continue
-        size, heads = roles.head_size(case), case.setting(*roles.HEADS_KEYS)
+        size, heads = roles.head_size(case), case.setting(*HEADS_KEYS)
         options = [f"{ours // size} heads × {size}"] if size and ours % size == 0 else []
         options += [f"{heads[1]} heads × {ours // heads[1]}"] if heads and ours % heads[1] == 0 else []
         evidence = f"Attention is {ours:,} wide in the checkpoint and {theirs:,} in the model."
@@ -214,7 +215,7 @@ def other_width(case: Case) -> None:
 
 def same_shapes_other_heads(case: Case) -> None:
     """The same width cut into another number of heads loads without a word."""
-    heads, saved = case.setting(*roles.HEADS_KEYS), case.saved_setting(*roles.HEADS_KEYS)
+    heads, saved = case.setting(*HEADS_KEYS), case.saved_setting(*HEADS_KEYS)
     explained = any(cause.name.startswith(("hidden", "attention")) for cause in case.causes.values())
     if heads and saved and saved != heads[1] and not explained:
         evidence = f"The checkpoint's config has {saved} heads; the model has {heads[1]}. q has one shape either way."
