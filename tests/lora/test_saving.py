@@ -264,3 +264,10 @@ def test_a_gguf_rslora_flag_leaves_the_scale_open():
     with pytest.raises(wb.WorkbenchError, match="√r.*scale="):
         wb.lora.open("a.gguf").save("b.gguf")
     assert wb.lora.open("a.gguf", 4).save("b.gguf").table["scale"].item() == 4
+
+
+def test_a_preview_says_what_an_overwrite_replaces_and_removes(tmp_path):
+    adapter = wb.lora.open(peft_names(factors()), scale=2)
+    adapter.save(tmp_path / "out", "mlx")
+    said = " ".join(adapter.preview(tmp_path / "out", "peft", overwrite=True).findings["message"])
+    assert "Replaced: adapter_config.json" in said and "earlier save: adapters.safetensors" in said

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from workbench.analysis.preview import Forecast, forecast
+from workbench.analysis.preview import Forecast, forecast, replaced_findings
 from workbench.api.config_input import open_model
 from workbench.convert import atomic, gguf_names, streaming
 from workbench.convert.casting import cast_array
@@ -67,16 +67,11 @@ def format_for(path: atomic.PathLike | None, format: str | None, lora: Lora) -> 
     return chosen
 
 
-def open_base(base: Any) -> Checkpoint:
-    """A base model, or its config alone, which is enough for names and row order."""
-    return unpacked(open_model(base))
-
-
 def plan_save(lora: Lora, path: atomic.PathLike, request: Request) -> tuple[SavePlan, Checkpoint]:
     """Every file of the save, and the tensors as they will be written. Nothing is written."""
     format = format_for(path, request.format, lora)
     lora.require_usable("saved")
-    base = None if request.base is None else open_base(request.base)
+    base = None if request.base is None else unpacked(open_model(request.base))  # its config alone may do
     sources = [*own_files(lora.checkpoint), *lora.side_sources]
     if base and len(base.listing):
         fit(lora, base).require()
@@ -241,6 +236,7 @@ def preview(
         findings += [Finding("note", subject, note) for note in plan.notes]
         if path is not None:
             plan.check(overwrite)
+            findings += replaced_findings(plan, subject)
     except WorkbenchError as error:
         findings.append(Finding("error", subject, str(error)))
     # A store's preview of the same tensors knows what their casts lose.
