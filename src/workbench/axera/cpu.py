@@ -63,7 +63,7 @@ def reference(
     checkpoint = open_store(store).download().checkpoint
     if config is not None:
         checkpoint = replace(checkpoint, config=settings.flat_config(config))
-    model = Architecture(packed.dequantize(checkpoint) if packed.detect(checkpoint) else checkpoint)
+    model = Architecture(packed.unpacked(checkpoint))
     prompter = Prompter.find(checkpoint.folder, model.config, tokenizer)
 
     kind, threads = dtype_named(dtype), ThreadPoolExecutor(max(min(usable_cores(), _MOST_THREADS) - 1, 1), "workbench")

@@ -8,13 +8,14 @@ import numpy as np
 
 from workbench.axera.architecture import Tensors
 from workbench.convert.casting import cast_array
-from workbench.convert.loading import load
-from workbench.core import layout, tiles
+from workbench.core import tiles
 from workbench.core.arrays import LazyArray, MappedArray, MemoryArray
 from workbench.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from workbench.core.scan import Job, scan
 from workbench.core.tiles import Box
 
 _BLOCK_VALUES = 1 << 21
+_ALIGNMENT = 64
 _KERNEL_VALUES = 1 << 16  # a smaller matrix is not worth importing Numba for
 
 
@@ -36,19 +37,27 @@ def held(layers: Sequence[Tensors], room: float) -> list[Tensors]:
     Every token uses every weight, so evicting would gain nothing.
     """
     used = [{name: _as_used(array) for name, array in layer.items()} for layer in layers]
-    kept: dict[DType, list[tuple[Tensors, str]]] = {}
+    kept = []
     for layer in used:
         for name, array in layer.items():
             if array.nbytes <= room or len(array.shape) == 1:
-                kept.setdefault(array.dtype, []).append((layer, name))
+                kept.append((layer, name, array))
                 room -= array.nbytes
-    for dtype, places in kept.items():
-        # One large array gets huge pages, which are quicker both to fill and to read.
-        flat = load(layout.concatenate([layout.reshape(layer[name], (-1,)) for layer, name in places]), widen=False)
-        for layer, name in places:
-            values, flat = flat[: layer[name].size], flat[layer[name].size :]
-            layer[name] = MemoryArray(values.reshape(layer[name].shape), dtype)
+    # One large buffer gets huge pages, which are quicker both to fill and to read.
+    starts = np.cumsum([0, *(array.nbytes + -array.nbytes % _ALIGNMENT for _, _, array in kept)])
+    buffer, jobs = np.empty(starts[-1], np.uint8), []
+    for (layer, name, array), start in zip(kept, starts, strict=False):
+        values: Array = np.ndarray(array.shape, array.dtype.carrier, buffer, start)
+        layer[name] = MemoryArray(values, array.dtype)
+        jobs.append(Job((array,), values))
+    scan(jobs, _read_block, label="Reading")
     return used
+
+
+def _read_block(job: Job, box: Box) -> bool:
+    if not job.arrays[0].read_into(box, target := job.context[box]):
+        target[...] = job.arrays[0].read(box)
+    return True
 
 
 class LayerWeights:

@@ -15,7 +15,7 @@ from workbench.core import dtypes
 from workbench.core.errors import ArgumentError, FormatError, NotFoundError
 from workbench.core.folders import Folder, LocalFolder, read_json
 from workbench.core.stored import StoredArray
-from workbench.core.text import plural, public_url, shape_text, some
+from workbench.core.text import plural, shape_text, some
 from workbench.formats import npy
 from workbench.formats.base import File
 from workbench.formats.files import read_file
@@ -48,9 +48,7 @@ class Layout:
         """`config` is a path, a mapping or an object, and takes the place of the folder's `config.json`."""
         root, *others = [source] if isinstance(source, Folder) else locate(source)
         if others or not isinstance(root, Folder):
-            raise ArgumentError(
-                f"{public_url(str(source))} is not one folder. Name the folder that holds the .axmodel files."
-            )
+            raise ArgumentError(f"{source} is not one folder. Name the folder that holds the .axmodel files.")
         folder = _model_folder(root)
         if config is not None:
             return cls(root, folder, settings.flat_config(config), config_given=True)

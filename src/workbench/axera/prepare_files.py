@@ -1,11 +1,8 @@
 """What a runtime folder holds besides the compiled models: tables, configs and the tokenizer."""
 
-import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from workbench.analysis.embedding_table import find_token_table
 from workbench.axera import settings
@@ -21,6 +18,7 @@ from workbench.core.folders import read_side_file
 from workbench.core.scan import ExecutorLike
 from workbench.core.sources import ByteSource
 from workbench.core.text import shape_text
+from workbench.formats.numpy_writer import npy_header
 from workbench.formats.writing import to_json
 
 CONFIG, SAMPLING, VENDOR_TOKENIZER = "config.json", "post_config.json", "tokenizer.txt"
@@ -133,7 +131,7 @@ class Contents:
         with atomic_files(folder, self.names, sources, overwrite, nbytes, self.stale) as staging:
             placements = []
             for name, array in self.tables.items():
-                header = _npy_header(array) if name.endswith(".npy") else b""
+                header = npy_header(array.shape, array.dtype) if name.endswith(".npy") else b""
                 create_file(staging / name, len(header) + array.nbytes, [(0, header)])
                 placements.append(Placement(array, staging / name, len(header)))
             write_arrays(placements, executor, "Writing embeddings")
@@ -143,11 +141,3 @@ class Contents:
 
 def _json(values: Mapping[str, Any]) -> bytes:
     return f"{to_json(values, 2)}\n".encode()
-
-
-def _npy_header(array: LazyArray) -> bytes:
-    descr, shape = np.dtype(array.dtype.name).newbyteorder("<").str, tuple(map(int, array.shape))
-    np.lib.format.write_array_header_1_0(
-        header := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape}
-    )
-    return header.getvalue()

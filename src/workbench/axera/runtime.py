@@ -17,7 +17,7 @@ from workbench.core.checkpoint import Checkpoint, findings_table
 from workbench.core.errors import ArgumentError, NotFoundError, warn
 from workbench.core.folders import Folder, LocalFolder
 from workbench.core.listing import Listing
-from workbench.core.text import byte_size, plural, printable, public_url, some
+from workbench.core.text import byte_size, plural, printable, some
 from workbench.formats.base import File
 from workbench.formats.opening import locate
 from workbench.views import html
@@ -43,9 +43,7 @@ def open(path: Any, config: Any = None) -> Any:
         )
     place, *others = locate(path)
     if others:
-        raise ArgumentError(
-            f"{public_url(os.fspath(path))} matches {len(others) + 1:,} files. Open one .axmodel, or their folder."
-        )
+        raise ArgumentError(f"{path} matches {len(others) + 1:,} files. Open one .axmodel, or their folder.")
     if isinstance(place, Folder):
         return Runtime(place, config)
     if config is not None:
