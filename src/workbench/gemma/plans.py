@@ -123,7 +123,7 @@ def _folded(table: pd.DataFrame) -> html.Html:
         key = re.sub(r"_\d+$", "_*", name), shape_text(shape), lines, re.sub(r"slice \d+", "its slice", steps)
         alike.setdefault(key, []).append(name)
     rows = [(folded_name(names[0], name, len(names)), *rest) for (name, *rest), names in alike.items()]
-    formats = {
+    formats: dict[str, html.Format] = {
         "target": html.Html,
         "shape": html.unbroken,
         "steps": roomy,

@@ -23,6 +23,13 @@ def test_every_bfloat16_encodes_as_in_gemma_cpp(copies):
     np.testing.assert_array_equal(codecs.encode_sfp(FLOAT32, 1.0, BFLOAT16.values(bits)), expected, strict=True)
 
 
+def test_a_block_encodes_alike_however_it_lies_in_memory():
+    bits = np.random.default_rng(0).integers(0, 0x3F80, (4, 200, 300), np.uint16)
+    plain = codecs.encode_sfp(BFLOAT16, 1.0, bits)
+    for view in (np.transpose, lambda a: a.transpose(0, 2, 1)[::-1, 1:], lambda a: np.broadcast_to(a[0], a.shape)):
+        np.testing.assert_array_equal(codecs.encode_sfp(BFLOAT16, 1.0, view(bits)), view(plain))
+
+
 @pytest.mark.parametrize(("name", "factor"), [("sfp", 1), ("sfp_scaled", 5)])
 def test_float32_encodes_and_scales_as_in_gemma_cpp(name, factor):
     expected = np.load(needs.sample("gemma/codecs_expected.npz"))

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 
 from workbench.convert import atomic, streaming
 from workbench.convert.casting import cast_array
-from workbench.convert.gemma import planning, sources
+from workbench.convert.gemma import planning
 from workbench.convert.gemma.planning import Draft, Target
 from workbench.convert.gemma.tokenizer import find_tokenizer, tokenizer_blob
 from workbench.convert.side_files import own_files
@@ -162,7 +163,8 @@ def _guarded(draft: Draft) -> list[LazyArray]:
         listing.rows[name]: MappedArray(partial(_finite, name, array.dtype), array.dtype.decoded, array)
         for name, array in arrays.items()
     }
-    naming = sources.find_naming(replace(draft.checkpoint, listing=listing.with_arrays(guards)))
+    naming = copy(draft.naming)
+    naming.listing = listing.with_arrays(guards)
     return [
         trace.array for _, trace in planning.trace_all(naming, draft.config, draft.dialect, draft.dialect == "early")
     ]
