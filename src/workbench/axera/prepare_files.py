@@ -7,11 +7,11 @@ from typing import Any
 from workbench.analysis.embedding_table import find_token_table
 from workbench.axera import settings
 from workbench.axera.layout import EMBEDDINGS_BIN, EMBEDDINGS_NPY, POST_SUFFIX, SIDE_FILES
-from workbench.convert import loading, packed
+from workbench.convert import packed
 from workbench.convert.atomic import atomic_files
 from workbench.convert.casting import cast_array
 from workbench.convert.streaming import Placement, create_file, write_arrays
-from workbench.core.arrays import LazyArray
+from workbench.core.arrays import LazyArray, readable
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import FormatError
 from workbench.core.folders import read_side_file
@@ -82,7 +82,7 @@ class Contents:
     def _table(self, name: str, shape: tuple[int | None, ...], dtype: str) -> LazyArray:
         checkpoint, packing = self._checkpoint, packed.detect(self._checkpoint)
         listing = packed.dequantize(checkpoint).listing if packing and name in packing.modules else checkpoint.listing
-        array = loading.readable(name, listing[name]) if name in listing else None
+        array = readable(name, listing[name]) if name in listing else None
         fits = array is not None and len(array.shape) == len(shape) and array.size and array.dtype.is_floating
         if array is None or not fits or any(b not in (None, a) for a, b in zip(array.shape, shape, strict=True)):
             found = "lacks it" if array is None else f"has {array.dtype} {shape_text(array.shape)}"
