@@ -24,7 +24,8 @@ def peer_table(path):
             shape, numbers = tuple(view.get_shape()), [int(part) for part in parts[1::2]]
             params, module = math.prod(shape), "*".join(parts[::2])
             parts[1::2] = numbers
-            rows.append((parts, name, shape, view.get_dtype(), params, 2 * params, path.name, numbers[0], module))
+            layer = numbers[0] if numbers else None
+            rows.append((parts, name, shape, view.get_dtype(), params, 2 * params, path.name, layer, module))
     rows.sort(key=lambda row: row[0])
     columns = ["name", "shape", "dtype", "params", "bytes", "file", "layer", "module"]
     return pd.DataFrame([row[1:] for row in rows], columns=columns).set_index("name")
@@ -32,7 +33,8 @@ def peer_table(path):
 
 def same_table(ours, theirs):
     assert ours.index.equals(theirs.index)
-    assert all(ours[column].tolist() == theirs[column].tolist() for column in ("shape", "bytes", "layer", "module"))
+    assert all(ours[column].tolist() == theirs[column].tolist() for column in ("shape", "bytes", "module"))
+    assert ours["layer"].equals(theirs["layer"].astype("Int64"))
 
 
 def tuned_torch_stats(path):

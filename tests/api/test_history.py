@@ -102,3 +102,12 @@ def test_a_numbered_folder_beside_the_checkpoints(tmp_path):
         wb.open(weights(step)).save(tmp_path / f"checkpoint-{step}")
     (tmp_path / "eval_2024").mkdir()
     assert wb.history(tmp_path).steps == [50, 100]
+
+
+def test_steps_that_are_one_live_view_are_warned_of():
+    weights, steps = np.ones(4, np.float32), {}
+    for step in (0, 1):
+        weights += 1
+        steps[step] = {"w": weights}
+    with pytest.warns(UserWarning, match=r"Two steps share memory for 1 tensor \(w\)"):
+        wb.history(steps)

@@ -12,6 +12,7 @@ from workbench.api.tensor import Tensor
 from workbench.convert.pairing import Pair, pair_up, shared_memory
 from workbench.core import layout
 from workbench.core.errors import ArgumentError, warn
+from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import plural, shape_text, some
 from workbench.views import diff as views
@@ -39,16 +40,20 @@ def diff(a: Any, b: Any, *, atol: float = 0.0, rtol: float = 0.0, executor: Exec
         raise ArgumentError(f"atol and rtol must be zero or more, not {atol} and {rtol}.")
     before, after = open(a).checkpoint, open(b).checkpoint
     pair = pair_up(before, after)
-    if shared := shared_memory(pair.a.listing, pair.b.listing):
-        warn(
-            f"Both sides share memory for {plural(len(shared), 'tensor')} ({some(shared, 3)}), so those cannot differ. "
-            "A store over a model or arrays is a live view: take the baseline with wb.open(model).copy()."
-        )
+    warn_of_shared_memory(pair.a.listing, pair.b.listing, "Both sides")
     tolerance = analysis.Tolerance(float(atol), float(rtol))
     table = analysis.worst_first(analysis.compare(pair.a.listing, pair.b.listing, tolerance, executor))
     notes = [f"{side.name} is damaged: {side.damage[0].message}" for side in (before, after) if side.damage]
     notes += [f"Values within atol={atol:g}, rtol={rtol:g} count as equal."] * any(tolerance)
     return Diff(pair._replace(notes=notes + pair.notes), table, executor)
+
+
+def warn_of_shared_memory(a: Listing, b: Listing, sides: str) -> None:
+    if shared := shared_memory(a, b):
+        warn(
+            f"{sides} share memory for {plural(len(shared), 'tensor')} ({some(shared, 3)}), so those cannot differ. "
+            "A store over a model or arrays is a live view: take the baseline with wb.open(model).copy()."
+        )
 
 
 class Diff:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.analysis.diff import Tolerance, compare
+from workbench.api.diff import warn_of_shared_memory
 from workbench.api.store import Store, open
 from workbench.convert.alignment import align
 from workbench.core.errors import ArgumentError
@@ -51,8 +52,12 @@ def history(sources: Any, select: Selector = None, *, executor: ExecutorLike = N
             raise ArgumentError(f"Step {step} ({store.checkpoint.name}) {why}.")
         table = chosen.stats(executor=executor)
         table.insert(0, "step", step)
-        moved = compare(before.checkpoint.listing, chosen.checkpoint.listing, Tolerance(), executor) if before else None
-        table.insert(len(table.columns) - 2, "rel_l2", np.nan if moved is None else moved["rel_l2"])
+        moved: Any = np.nan
+        if before:
+            pair = before.checkpoint.listing, chosen.checkpoint.listing
+            warn_of_shared_memory(*pair, "Two steps")
+            moved = compare(*pair, Tolerance(), executor)["rel_l2"]
+        table.insert(len(table.columns) - 2, "rel_l2", moved)
         tables.append(table)
         before = chosen
     return History(stores, pd.concat(tables))

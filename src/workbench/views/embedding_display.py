@@ -25,9 +25,7 @@ class TokenFrame(pd.DataFrame):
         return type(self)
 
     def _repr_html_(self) -> str | None:
-        widest = 600 if "message" in self else pd.get_option("display.max_colwidth")
-        with pd.option_context("display.max_colwidth", widest):
-            table = super()._repr_html_()  # type: ignore[misc]
+        table = super()._repr_html_()  # type: ignore[misc]
         if table is None:
             return None
         notes = [html.banner(*note) for note in self.attrs.get("notes", ())]
