@@ -72,7 +72,7 @@ def _checkpoint(source: Any, options: Mapping[str, Any]) -> Checkpoint:
         found = [found[0].folder]
     if len(found) == 1 and isinstance(folder := found[0], Folder):  # it may hold the base model too
         entries = folder.entries()
-        names = [name for name in _WEIGHTS if name in entries or (not entries and folder.find(name))]
+        names = [name for name in _WEIGHTS if name in entries]
         if mlx.WEIGHTS in names[1:] and "lora_parameters" in (folder.read_json(CONFIG) or {}):
             names = [mlx.WEIGHTS]
         found = [File.inside(folder, names[0])] if names else found

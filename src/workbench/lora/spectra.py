@@ -12,7 +12,6 @@ from workbench.core.arrays import LazyArray, zeros
 from workbench.core.dtypes import Array
 from workbench.core.listing import Listing, objects
 from workbench.core.scan import ExecutorLike, Job, scan
-from workbench.core.stored import StoredArray
 from workbench.core.tiles import Box
 from workbench.lora.form import Lora, Update
 
@@ -95,7 +94,7 @@ class _Stack(LazyArray):
     def read(self, box: Box) -> Array:
         out = np.empty(tiles.extents(box), self.dtype.carrier)
         for part, target in zip(self.parts[box[0]], out, strict=True):
-            if not (type(part) is StoredArray and part.read_into(box[1:], target)):
+            if not (part.read_into(box[1:], target)):
                 target[...] = part.read(box[1:])
         return out
 
