@@ -89,7 +89,8 @@ def test_one_nan_in_100_million_shows_within_the_memory_bound(tmp_path):
     assert np.isnan(plane.tile((360, 640), (5000, 9000), (0, 5000)).values).sum() == 1  # with no second read
 
 
-def test_old_planes_give_up_their_reductions():
+def test_old_planes_give_up_their_reductions(monkeypatch):
+    monkeypatch.setattr(heatmap, "_QUICK_VALUES", 0)
     planes = [Plane(lazy(np.eye(3))) for _ in range(30)]
     for plane in planes:
         plane.tile((2, 2))

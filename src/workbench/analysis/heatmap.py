@@ -96,7 +96,8 @@ class Plane:
         spans = [_clipped(span or (0, size), size) for span, size in zip((rows, columns), self.shape, strict=True)]
         steps = [_power_of_two((stop - start) / cells) for (start, stop), cells in zip(spans, most, strict=True)]
         values = prod(stop - start for start, stop in spans) * self._array.size // prod(self.shape)
-        from_kept = values > _QUICK_VALUES or all(map(int.__ge__, steps, self._kept_step))
+        is_worth_keeping = self._array.size > _QUICK_VALUES or self._array.remote
+        from_kept = values > _QUICK_VALUES or (is_worth_keeping and all(map(int.__ge__, steps, self._kept_step)))
         if from_kept:
             steps = list(map(max, steps, self._kept_step))
         spans = [(start - start % step, stop + -stop % step) for (start, stop), step in zip(spans, steps, strict=True)]

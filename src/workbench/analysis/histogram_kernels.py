@@ -15,16 +15,17 @@ def count_codes(codes: Array, counts: Array) -> None:
 @kernel
 def count_bins(data: Array, edges: Array, counts: Array) -> None:
     """As `numpy.histogram`: a bin holds its left edge, and the last one its right edge too."""
-    last = counts.size - 1
-    low, high = edges[0], edges[last + 1]
+    last, one = np.uint64(counts.size - 1), np.uint64(1)  # unsigned indices spare Numba its check for negative ones
+    low, high = edges[0], edges[last + one]
+    top = float(last)
     scale = counts.size / (high / 2 - low / 2)  # halves, since the span of float64 values can overflow
     for i in range(data.size):
         value = np.float64(data[i])
         if low <= value <= high:
             guess = (value / 2 - low / 2) * scale
-            at = int(guess) if guess < last else last
+            at = np.uint64(np.int64(guess)) if guess < top else last
             while value < edges[at]:
-                at -= 1
-            while at < last and value >= edges[at + 1]:
-                at += 1
+                at -= one
+            while at < last and value >= edges[at + one]:
+                at += one
             counts[at] += 1
