@@ -163,8 +163,6 @@ class _Machine:
                 elif code == 0x68:  # BINGET
                     push(memo[data[at]])
                     at += 1
-                elif code == 0x94:  # MEMOIZE
-                    memo.append(stack[-1])
                 elif code == 0x28:  # MARK
                     marks.append(len(stack))
                 elif code == 0x74:  # TUPLE
@@ -173,6 +171,8 @@ class _Machine:
                 elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                     args = pop()
                     stack[-1] = Call(stack[-1], args)
+                elif code == 0x94:  # MEMOIZE
+                    memo.append(stack[-1])
                 elif code == 0x58:  # BINUNICODE
                     start = at + 4
                     at = start + _U32(data, at)[0]

@@ -20,6 +20,7 @@ from workbench.formats.parts import Inflated, Window
 _LOCAL, _CENTRAL, _DESCRIPTOR = b"PK\x03\x04", b"PK\x01\x02", b"PK\x07\x08"
 _END, _END64, _LOCATOR64 = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
+_LOCAL_LENGTHS = struct.Struct("<4s22xHH")  # of the same header
 _CENTRAL_HEADER = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _ENCRYPTED, _SIZES_FOLLOW = 1, 8
 _STORED, _DEFLATED = 0, 8
@@ -84,10 +85,10 @@ class Archive:
 
 def _data_start(data: bytes, at: int, header: int) -> int:
     """Where a member's data starts, or 0 where there is no header. `data` holds the header's bytes from `at` on."""
-    if len(data) < at + _LOCAL_HEADER.size or not data.startswith(_LOCAL, at):
+    if len(data) < at + _LOCAL_HEADER.size:
         return 0
-    name_length, extra_length = _LOCAL_HEADER.unpack_from(data, at)[-2:]
-    return header + _LOCAL_HEADER.size + name_length + extra_length  # type: ignore[no-any-return]
+    magic, name_length, extra_length = _LOCAL_LENGTHS.unpack_from(data, at)
+    return header + _LOCAL_HEADER.size + name_length + extra_length if magic == _LOCAL else 0
 
 
 class _Unlocated(ByteSource):
