@@ -70,9 +70,11 @@ def _explained(renaming: Renaming) -> tuple[str, str, str]:
 
 def nested_in_error(case: Case) -> None:
     """load_state_dict was given a whole training checkpoint, so its error shows only the top-level keys."""
+    if not case.partial:
+        return
     extra, missing = case.extra(), case.missing()
     containers = [name for name in extra if _BARE_CONTAINER.fullmatch(name)]
-    if case.partial and missing and containers and not any("." in name for name in extra):
+    if missing and containers and not any("." in name for name in extra):
         inner = next((name for name in containers if not name.startswith(("opt", "sched", "lr", "ema"))), containers[0])
         evidence = f"The unexpected keys ({some(extra)}) are those of a training checkpoint, and none names a weight."
         case.close("nested", "convert", [*extra, *missing], evidence, f"Load checkpoint[{inner!r}] instead.")
