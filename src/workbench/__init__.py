@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from workbench.api.store import Store, open
     from workbench.api.tensor import Tensor
     from workbench.core.errors import WorkbenchError, WorkbenchWarning
+    from workbench.views.number_formats import NumberFormats
 
 __version__ = "0.1.0"
 __all__ = [
+    "NumberFormats",
     "Store",
     "Tensor",
     "WorkbenchError",
@@ -39,6 +41,7 @@ __all__ = [
 
 # Each name is imported when first used, so that a call pays only for what it needs.
 _HOMES = {
+    "NumberFormats": "views.number_formats",
     "Store": "api.store",
     "Tensor": "api.tensor",
     "WorkbenchError": "core.errors",

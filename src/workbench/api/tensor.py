@@ -74,7 +74,8 @@ class Tensor(TensorViewing):
         return int(self.item())
 
     def __getitem__(self, key: Any) -> Any:
-        values = np.array(self.lazy.dtype.values(indexing.index(self._readable(), key)))
+        block = indexing.index(self._readable(), key)
+        values = self.lazy.dtype.values(block) if self.lazy.dtype.is_coded else np.array(block)  # never a view
         return values if values.ndim else values[()]
 
     def numpy(self, raw: bool = False) -> Array:

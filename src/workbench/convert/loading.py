@@ -16,8 +16,8 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.dtypes import Array, DType
 from workbench.core.errors import UnreadableError, require
 from workbench.core.listing import Listing, objects
-from workbench.core.scan import BLOCK_BYTES, Job, scan
-from workbench.core.sources import MemorySource
+from workbench.core.scan import BLOCK_BYTES, Job, Piece, keep_first, scan, scan_pieces
+from workbench.core.sources import MemorySource, unless_stopped
 from workbench.core.stored import StoredArray
 from workbench.core.text import plural, some
 from workbench.core.tiles import Box, Shape
@@ -71,17 +71,30 @@ def load(array: LazyArray, widen: bool) -> Array:
     return job.context
 
 
+def _load_piece(widen: bool, piece: Piece) -> list[Array]:
+    """The new arrays of a pack's tensors; or none, after filling a part of a larger tensor's array."""
+    job = piece.job
+    if isinstance(job.context, np.ndarray):
+        for box in unless_stopped(piece.boxes()):
+            _copy_block(job, box)
+        return []
+    ((flat,),), dtype = piece.blocks(), job.arrays[0].dtype
+    own = dtype.values if widen and dtype.is_coded else np.ndarray.copy
+    return [own(flat[start:stop].reshape(shape)) for start, stop, shape in zip(*job.context, strict=True)]
+
+
 def _load_rows(listing: Listing, rows: Array, widen: bool) -> dict[int, Array]:
-    for row in np.intersect1d(list(listing.unreadable), rows)[:1].tolist():
+    for row in np.intersect1d(list(listing.unreadable), rows)[:1].tolist() if listing.unreadable else ():
         readable(listing.names[row], listing.array(row))
-    packs, singles = listing.packs(rows, BLOCK_BYTES // 16)
+    packs, singles = listing.packs(rows, BLOCK_BYTES)
     jobs = [_copy_job(listing.array(row), widen) for row in singles.tolist()]
-    scan(jobs, _copy_block, label="Reading")
     loaded = {row: job.context for row, job in zip(singles.tolist(), jobs, strict=True)}
     for pack in packs:
-        flat = load(pack.array, widen)
-        for row, start, stop in zip(pack.rows.tolist(), pack.starts.tolist(), pack.stops.tolist(), strict=True):
-            loaded[row] = flat[start:stop].reshape(listing.shapes[row]).copy()
+        segments = pack.starts.tolist(), pack.stops.tolist(), listing.shapes[pack.rows]
+        jobs.append(Job((pack.array,), segments, pack.array.shape))
+    results = scan_pieces(jobs, partial(_load_piece, widen), keep_first, label="Reading")
+    for pack, arrays in zip(packs, results[len(singles) :], strict=True):
+        loaded.update(zip(pack.rows.tolist(), arrays or (), strict=True))
     return loaded
 
 

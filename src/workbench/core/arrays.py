@@ -32,6 +32,10 @@ class LazyArray(ABC):
         """Read a block straight into `out`, in the carrier. False, with nothing done, where that saves no copy."""
         return False
 
+    def read_rows(self, rows: Array) -> Array | None:
+        """The block of ascending places on the first axis, or None where reading boxes does as well."""
+        return None
+
     def read_in_turn(self, boxes: Sequence[Box]) -> Iterator[Array]:
         """The block of each box. Each may overwrite the one before."""
         return map(self.read, boxes)

@@ -1,9 +1,10 @@
 """Folders: where a checkpoint's shards and side files are found, locally or remotely."""
 
+import ntpath
 import os
 import posixpath
 from abc import ABC, abstractmethod
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from workbench.core import limits
@@ -19,7 +20,7 @@ class Folder(ABC):
 
     @abstractmethod
     def entries(self) -> list[str]:
-        """The names directly inside, sorted, subfolders ending in `/`. Empty where a server cannot list."""
+        """The names directly inside, sorted, subfolders ending in `/`. Over HTTP, the usual ones that exist."""
 
     @abstractmethod
     def _source(self, name: str) -> ByteSource: ...
@@ -34,7 +35,7 @@ class Folder(ABC):
 
     def inside(self, name: str) -> str:
         clean = posixpath.normpath(name.replace("\\", "/"))
-        if clean.split("/")[0] in ("", "..") or PureWindowsPath(clean).drive or "\0" in clean:
+        if clean.split("/")[0] in ("", "..") or ntpath.splitdrive(clean)[0] or "\0" in clean:
             raise FormatError(f"{name!r} points outside {self.name}, so it is not followed.")
         return clean
 
@@ -59,8 +60,11 @@ class Folder(ABC):
 
 class LocalFolder(Folder):
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.abspath(path))
-        self.name = str(self.path)
+        self.name = os.path.abspath(path)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.name)
 
     @property
     def parent(self) -> "LocalFolder":
@@ -74,14 +78,14 @@ class LocalFolder(Folder):
             raise AccessError(f"Cannot list {self.name}: {error.strerror}.") from error
 
     def _source(self, name: str) -> ByteSource:
-        if os.path.islink(link := self.path / name) and not os.path.exists(link):
+        if os.path.isfile(path := os.path.join(self.name, name)):  # a pipe or a device would block
+            return FileSource(path)
+        if os.path.islink(path) and not os.path.exists(path):
             raise NotFoundError(
-                f"{link} is a link to {os.readlink(link)}, which does not exist. "
+                f"{path} is a link to {os.readlink(path)}, which does not exist. "
                 "A folder from the Hub cache holds only links: copy it with `cp -rL`."
             )
-        if not os.path.isfile(self.path / name):  # a pipe or a device would block
-            raise NotFoundError(f"{self.name} has no file called {name!r}.")
-        return FileSource(self.path / name)
+        raise NotFoundError(f"{self.name} has no file called {name!r}.")
 
     def _subfolder(self, name: str) -> "LocalFolder":
         return LocalFolder(self.path / name)

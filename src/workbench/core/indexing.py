@@ -101,6 +101,9 @@ def _read_picks(array: LazyArray, picks: list[slice | Array]) -> Array:
     if widths == sizes:
         return array.read(tuple(spans))
 
+    if tuple(sizes[1:]) == array.shape[1:] and (rows := array.read_rows(np.asarray(picks[0]))) is not None:
+        return rows
+
     # Neighbouring positions are read together, within a bound on the size of one read.
     clusters = []
     room = _CLUSTER_VALUES

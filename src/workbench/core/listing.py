@@ -19,6 +19,8 @@ from workbench.core.stored import StoredArray
 from workbench.core.text import some
 from workbench.core.tiles import Shape
 
+_WIDEST_GAP = 256 << 10  # bytes between the tensors of a pack; past this, reading them costs more than another job
+
 
 def objects(items: Iterable[Any], count: int = -1) -> Array:
     """A 1-D object array; `np.array` would unpack tuples."""
@@ -243,7 +245,8 @@ class Listing:
             offsets = self.offsets[chosen]
             keys = offsets % dtype.block_bytes, offsets // window, pd.factorize(self.places[chosen])[0]
             order = np.lexsort((offsets, *keys))
-            cuts = np.flatnonzero(np.any([np.diff(key[order]) for key in keys], axis=0)) + 1
+            is_far = np.diff(offsets[order]) - self.nbytes[chosen[order[:-1]]] > _WIDEST_GAP
+            cuts = np.flatnonzero(np.any([is_far, *(np.diff(key[order]) for key in keys)], axis=0)) + 1
             packs += [self._pack(members, dtype) for members in np.split(chosen[order], cuts)]
         return packs, np.concatenate(rest)
 
@@ -256,6 +259,9 @@ class Listing:
 
 def _groups(column: Array) -> Iterator[tuple[Any, Array]]:
     """Each distinct value in a column of few, with its positions."""
+    if len(column) and column.tolist().count(column[0]) == len(column):  # the usual case, and much quicker
+        yield column[0], np.arange(len(column))
+        return
     codes, values = pd.factorize(column)
     for code, value in enumerate(values):
         yield value, np.flatnonzero(codes == code)

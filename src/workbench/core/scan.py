@@ -145,7 +145,7 @@ def scan_pieces(
             yield _Task(kernel, pieces, nbytes)
 
     threads = min(max(usable_cores(), _REMOTE_THREADS * remote), most_threads)
-    if total <= max(_SMALLEST_TASK // 2, _JOB_BYTES * len(jobs)) and not remote:
+    if total <= max(_SMALLEST_TASK * 3 // 2, _JOB_BYTES * len(jobs)) and not remote:
         threads = 0  # too little work to start threads for, or pieces so small that they would only contend for the GIL
     results: list[Any] = [None] * len(jobs)
     with Progress(label, total) as progress, ExitStack() as cleanup:

@@ -119,15 +119,18 @@ class FileSource(ByteSource):
     """A local file, as it was when this object was made."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.abspath(path))
-        self.name = str(self.path)
+        self.name = os.path.abspath(path)
         try:
-            self._stamp = _stamp(os.stat(self.path))
+            self._stamp = _stamp(os.stat(self.name))
         except (FileNotFoundError, NotADirectoryError):
             raise NotFoundError(f"{self.name} does not exist.") from None
         except OSError as error:
             raise self._cannot_read(error) from error
         self.size = self._stamp[0]
+
+    @property
+    def path(self) -> Path:
+        return Path(self.name)
 
     def _cannot_read(self, error: OSError) -> AccessError:
         if isinstance(error, FileNotFoundError):
@@ -148,7 +151,7 @@ class FileSource(ByteSource):
             if file is None:
                 if len(files) >= _OPEN_FILES_A_THREAD:
                     _close(files)
-                file = files[self] = io.FileIO(self.path)
+                file = files[self] = io.FileIO(self.name)
                 self._verify(file)
             while buffer:
                 count = _read_at(file, buffer, offset)

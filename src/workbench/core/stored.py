@@ -12,9 +12,11 @@ from workbench.core.errors import UnreadableError
 from workbench.core.sources import ByteSource, reading, room_for
 from workbench.core.tiles import Box, Shape
 
-# Reading through a gap of this many bytes costs about as much as one more read.
-_LOCAL_GAP, _REMOTE_GAP = 8 << 10, 1 << 20
-_SPAN_BYTES = 4 << 20
+# Reading through a gap of this many bytes costs about as much as one more read: alone, among threads that pass the
+# GIL around, and from a server. The second is allowed only where a good share of the bytes is wanted.
+_LOCAL_GAP, _THREADED_GAP, _REMOTE_GAP = 8 << 10, 64 << 10, 1 << 20
+_MOST_UNWANTED = 16  # bytes for each wanted one
+_SPAN_BYTES, _SHORTEST_ROW = 4 << 20, 1 << 10
 
 
 class StoredArray(LazyArray):
@@ -60,12 +62,16 @@ class StoredArray(LazyArray):
         block = _gather(self.source, start, sizes, tuple([step * item for step in self.strides]), dtype.carrier)
         return block.byteswap() if self.big_endian else block
 
+    @property
+    def _is_as_carried(self) -> bool:
+        """Whether the bytes are already those of a C-contiguous array of the carrier."""
+        return self.is_plain and self.dtype.block_values == 1 and not self.dtype.why_unreadable
+
     def _run_offset(self, box: Box) -> int | None:
-        """Where a box starts in the source, if it is one run of bytes that are already its carrier's."""
-        sizes, dtype = tiles.extents(box), self.dtype
-        as_stored = self.is_plain and dtype.block_values == 1 and not dtype.why_unreadable
-        if as_stored and sizes == tiles.row_major_tile(self.shape, prod(sizes)):
-            return self.offset + tiles.flat_start(box, self.shape) * dtype.block_bytes
+        """Where a box starts in the source, if it is one run of its carrier's bytes."""
+        sizes = tiles.extents(box)
+        if self._is_as_carried and sizes == tiles.row_major_tile(self.shape, prod(sizes)):
+            return self.offset + tiles.flat_start(box, self.shape) * self.dtype.block_bytes
         return None
 
     def read_into(self, box: Box, out: Array) -> bool:
@@ -86,6 +92,13 @@ class StoredArray(LazyArray):
         for offset, sizes in zip(offsets, extents, strict=True):
             self.source.read_into(offset or 0, blocks[sizes])
             yield blocks[sizes]
+
+    def read_rows(self, rows: Array) -> Array | None:
+        row = prod(self.shape[1:]) * self.dtype.block_bytes
+        if not self._is_as_carried or self.source.remote or row < _SHORTEST_ROW:
+            return None
+        data = self.source.read_runs((self.offset + rows * row).tolist(), row)
+        return data.view(self.dtype.carrier).reshape(-1, *self.shape[1:])
 
     def encoded(self, box: Box) -> Array:
         unit = self.dtype.block_values
@@ -125,8 +138,9 @@ def _gather(source: ByteSource, start: int, sizes: Shape, strides: Shape, carrie
     axis = max((axis for axis, size in enumerate(sizes) if size > 1), key=strides.__getitem__)
     count, step = sizes[axis], strides[axis]
     inner_span = span - (count - 1) * step
-    gap = _REMOTE_GAP if source.remote else _LOCAL_GAP
-    runs = prod(sizes) // prod(n for n, s in zip(sizes, strides, strict=True) if s == item)
+    run = prod(n for n, s in zip(sizes, strides, strict=True) if s == item)
+    runs = prod(sizes) // run
+    gap = _REMOTE_GAP if source.remote else max(_LOCAL_GAP, min(_THREADED_GAP, _MOST_UNWANTED * run * item))
     if span <= _SPAN_BYTES and span - prod(sizes) * item <= gap * runs:
         return np.ndarray(sizes, carrier, source.read_array(start, span), 0, strides).copy(order="K")
     if step - inner_span > gap and inner_span <= prod(sizes) // count * item:

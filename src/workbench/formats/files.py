@@ -101,7 +101,7 @@ def with_config(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _as_text(file: File) -> bytes:
-    return file.head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # as any Unicode encoding has it
+    return file.head.translate(None, b"\0").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # as any Unicode encoding has it
 
 
 def is_json(file: File) -> bool:

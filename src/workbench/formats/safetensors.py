@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import chain
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -58,18 +59,21 @@ def read(file: File) -> Checkpoint:
 
     spellings = list(map(attrgetter("dtype"), entries))
     kinds = {spelling: dtypes.BY_SAFETENSORS.get(spelling) or _unknown(spelling) for spelling in set(spellings)}
-    starts = np.array([entry.data_offsets[0] for entry in entries], np.int64) + (8 + length)
-    ends = np.array([entry.data_offsets[1] for entry in entries], np.int64) + (8 + length)
+    offsets = chain.from_iterable(map(attrgetter("data_offsets"), entries))
+    starts, ends = np.fromiter(offsets, np.int64, 2 * len(entries)).reshape(-1, 2).T + (8 + length)
     shapes = list(map(attrgetter("shape"), entries))
     listing = Listing.stored(file.source, names, shapes, list(map(kinds.__getitem__, spellings)), starts, file.name)
-    if (np.diff(starts) < 0).any():
+    if (starts[1:] < starts[:-1]).any():
         order = np.lexsort((ends, starts))
         listing, starts, ends = listing.take(order), starts[order], ends[order]
 
+    fills_file = len(starts) and (starts[0], ends[-1]) == (8 + length, file.source.size)
     listing, sizes = _check_sizes(file, listing, ends - starts)
-    listing, overlaps = ranges.check_overlaps(file, listing, starts, ends)
-    listing, truncation = ranges.check_truncation(file, listing, ends)
-    findings += [*sizes, *overlaps, *truncation, *_unused_bytes(file, listing, starts, ends, 8 + length)]
+    findings += sizes
+    if sizes or not (fills_file and (starts[1:] == ends[:-1]).all()):
+        listing, overlaps = ranges.check_overlaps(file, listing, starts, ends)
+        listing, truncation = ranges.check_truncation(file, listing, ends)
+        findings += [*overlaps, *truncation, *_unused_bytes(file, listing, starts, ends, 8 + length)]
     return Checkpoint(listing, "safetensors", metadata, findings=tuple(findings))
 
 
