@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.api.example_tokenizer import GROUPS, PAIRS, SPACE, VOCABULARY, learned_tokens
+from workbench.api.example_tokenizer import GROUPS, PAIRS, VOCABULARY, WORD_START, learned_tokens
 from workbench.core.dtypes import Array
 
 LAYERS, HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, HEAD_SIZE = 6, 128, 352, 4, 2, 32
@@ -71,7 +71,11 @@ def weights() -> dict[str, Array]:
 
 def _embedding(rng: np.random.Generator) -> Array:
     table = 2 * noise(rng, VOCABULARY, HIDDEN)
-    rows = {token.removeprefix(SPACE): row for row, token in enumerate(learned_tokens()) if token.startswith(SPACE)}
+    rows = {
+        token.removeprefix(WORD_START): row
+        for row, token in enumerate(learned_tokens())
+        if token.startswith(WORD_START)
+    }
     for words in GROUPS.values():
         table[[rows[word] for word in words]] = 2.5 * noise(rng, HIDDEN) + 1.2 * noise(rng, len(words), HIDDEN)
     for pairs in PAIRS.values():

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+from workbench.formats.vocabulary import TO_LETTERS
+
 VOCABULARY = 512
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 GROUPS = {
@@ -17,7 +19,7 @@ PAIRS = {
     "people": (("man", "woman"), ("king", "queen"), ("boy", "girl"), ("uncle", "aunt")),
     "places": (("France", "Paris"), ("Italy", "Rome"), ("Japan", "Tokyo"), ("Spain", "Madrid")),
 }
-SPACE = "Ġ"
+WORD_START = " ".translate(TO_LETTERS)
 _CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -26,22 +28,16 @@ _CHAT_TEMPLATE = (
 )
 
 
-def _byte_symbols() -> list[str]:
-    """Byte-level BPE writes a visible byte as itself, and the others as the characters from U+0100 on."""
-    hidden = [byte for byte in range(256) if not (33 <= byte <= 126 or 161 <= byte <= 172 or byte >= 174)]
-    return [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
-
-
 def _word_pieces() -> list[str]:
     """Every start of every word, after a space. Each is made by one merge, of a shorter one and a letter."""
     words = [word for group in GROUPS.values() for word in group]
     words += [word for pairs in PAIRS.values() for pair in pairs for word in pair]
-    return list(dict.fromkeys(SPACE + start for word in words for start in accumulate(word)))
+    return list(dict.fromkeys(WORD_START + start for word in words for start in accumulate(word)))
 
 
 def learned_tokens() -> list[str]:
     """The tokens that the model is made to look trained on, by id. Reserved ones follow them."""
-    return [*SPECIAL, *_byte_symbols(), *_word_pieces()]
+    return [*SPECIAL, *bytes(range(256)).decode("latin-1").translate(TO_LETTERS), *_word_pieces()]
 
 
 def tokenizer_files(added: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
