@@ -24,7 +24,7 @@ class NumberFormats:
 
     Given a block of 32 numbers, it shows the one at `position`, and also how Q8_0 and Q4_0 store it in that block.
 
-    >>> NumberFormats(0.1).table.loc["bfloat16", "bits"]
+    >>> wb.NumberFormats(0.1).table.loc["bfloat16", "bits"]
     '0 01111011 1001101'
     """
 
