@@ -21,11 +21,9 @@ def is_passing(output):
 
 
 def shrunk(png):
-    """A plot in 256 colours looks the same, at half the size."""
-    image, smaller = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGBA"), io.BytesIO()
-    fewer = image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).convert("RGB")
-    fewer.putalpha(image.getchannel("A"))
-    fewer.save(smaller, "png", optimize=True)
+    """A plot in 256 colours looks much the same, at a third of the size."""
+    image, smaller = Image.open(io.BytesIO(base64.b64decode(png))), io.BytesIO()
+    image.quantize(method=Image.Quantize.FASTOCTREE).save(smaller, "png", optimize=True)  # the one that keeps alpha
     return base64.b64encode(smaller.getvalue()).decode()
 
 
