@@ -16,24 +16,30 @@ from benchmarks.harness import Case, python
 CHUNK = 1_000_000
 
 
-def peer_table(path):
-    rows = []
-    with safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118
-            view, parts = file.get_slice(name), re.split(r"(\d+)", name)
-            shape, numbers = tuple(view.get_shape()), [int(part) for part in parts[1::2]]
-            params, module = math.prod(shape), "*".join(parts[::2])
-            parts[1::2] = numbers
-            layer = numbers[0] if numbers else None
-            rows.append((parts, name, shape, view.get_dtype(), params, 2 * params, path.name, layer, module))
+def table_of(path, tensors):
+    """Every listing peer's table, from a name, a shape, a dtype and the bytes a value takes for each tensor."""
+    rows, file = [], path.name
+    for name, shape, dtype, width in tensors:
+        parts = re.split(r"(\d+)", name)
+        shape, numbers = tuple(shape), [int(part) for part in parts[1::2]]
+        params, module = math.prod(shape), "*".join(parts[::2])
+        parts[1::2] = numbers
+        rows.append((parts, name, shape, dtype, params, width * params, file, numbers[0] if numbers else None, module))
     rows.sort(key=lambda row: row[0])
     columns = ["name", "shape", "dtype", "params", "bytes", "file", "layer", "module"]
     return pd.DataFrame([row[1:] for row in rows], columns=columns).set_index("name")
 
 
+def peer_table(path):
+    """Of a bfloat16 file."""
+    with safe_open(path, "pt") as file:
+        views = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
+        return table_of(path, ((name, view.get_shape(), view.get_dtype(), 2) for name, view in views))
+
+
 def same_table(ours, theirs):
     assert ours.index.equals(theirs.index)
-    assert all(ours[column].tolist() == theirs[column].tolist() for column in ("shape", "bytes", "module"))
+    assert all(ours[column].tolist() == theirs[column].tolist() for column in ("shape", "params", "bytes", "module"))
     assert ours["layer"].equals(theirs["layer"].astype("Int64"))
 
 

@@ -16,8 +16,8 @@ from flax import serialization
 from safetensors.torch import load_file
 
 import workbench as wb
-from benchmarks.bench_core import same_stats
-from benchmarks.bench_gguf import peer_shapes as gguf_shapes
+from benchmarks.bench_core import same_stats, same_table, table_of
+from benchmarks.bench_gguf import described as gguf_described
 from benchmarks.harness import Case, command, python
 from tests.models.llama_gguf import finish
 
@@ -25,16 +25,8 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 
-def shapes(path):
-    return wb.open(path).table["shape"]
-
-
-def same_shapes(ours, theirs):
-    assert ours.to_dict() == theirs
-
-
-def shapes_of(arrays):
-    return {name: tuple(array.shape) for name, array in arrays.items()}
+def described(arrays):
+    return ((name, array.shape, array.dtype, array.dtype.itemsize) for name, array in arrays.items())
 
 
 def torch_load(path):
@@ -57,8 +49,10 @@ def write_onnx(path, arrays):
     onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "weights", [], [], tensors)), path)
 
 
-def onnx_shapes(path):
-    return {tensor.name: tuple(tensor.dims) for tensor in onnx.load(path).graph.initializer}
+def onnx_described(path):
+    for tensor in onnx.load(path).graph.initializer:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        yield tensor.name, tensor.dims, dtype, dtype.itemsize
 
 
 def onnx_arrays(path):
@@ -76,13 +70,13 @@ def gguf_arrays(path):
     return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
 
 
-def distributed_shapes(path):
-    described = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    return {name: tuple(item.size) for name, item in described.items()}
+def distributed_described(path):
+    for name, item in dcp.FileSystemReader(path).read_metadata().state_dict_metadata.items():
+        yield name, item.size, item.properties.dtype, item.properties.dtype.itemsize
 
 
 def distributed_arrays(path):
-    state = {name: torch.empty(shape) for name, shape in distributed_shapes(path).items()}
+    state = {name: torch.empty(shape, dtype=dtype) for name, shape, dtype, _ in distributed_described(path)}
     dcp.load(state, checkpoint_id=path)
     return state
 
@@ -97,8 +91,8 @@ class Library(NamedTuple):
     load: Callable
     list: Callable | None = None
 
-    def shapes(self, path):
-        return self.list(path) if self.list else shapes_of(self.load(path))
+    def table(self, path):
+        return table_of(path, self.list(path) if self.list else described(self.load(path)))
 
 
 CHECKPOINTER = ocp.PyTreeCheckpointer()
@@ -113,12 +107,12 @@ LIBRARIES = (
         "torch.distributed",
         lambda path, arrays: dcp.save(wb.open(arrays).to_torch(), checkpoint_id=path),
         distributed_arrays,
-        distributed_shapes,
+        distributed_described,
     ),
     Library("stored .npz", "npz", "numpy.load", lambda path, arrays: np.savez(path, **arrays), np.load),
     Library("deflated .npz", "z.npz", "numpy.load", lambda path, arrays: np.savez_compressed(path, **arrays), np.load),
-    Library("GGUF", "gguf", "GGUFReader", write_gguf, gguf_arrays, gguf_shapes),
-    Library("ONNX", "onnx", "onnx.load", write_onnx, onnx_arrays, onnx_shapes),
+    Library("GGUF", "gguf", "GGUFReader", write_gguf, gguf_arrays, gguf_described),
+    Library("ONNX", "onnx", "onnx.load", write_onnx, onnx_arrays, onnx_described),
     Library(
         "Flax msgpack",
         "msgpack",
@@ -132,15 +126,15 @@ LIBRARIES = (
         "Orbax",
         lambda path, arrays: CHECKPOINTER.save(path, arrays, force=True),
         CHECKPOINTER.restore,
-        lambda path: shapes_of(CHECKPOINTER.metadata(path).item_metadata.tree),
+        lambda path: described(CHECKPOINTER.metadata(path).item_metadata.tree),
     ),
 )
 
 
 def list_and_scan(library, size, path, list_target=2):
     name, reads = f"{library.format}, {size}", [path] if path.is_file() else []
-    ours, peer = (lambda: shapes(path)), (lambda: library.shapes(path))
-    yield Case(f"List {name}", ours, peer, library.name, same_shapes, target=list_target)
+    ours, peer = (lambda: wb.open(path).table), (lambda: library.table(path))
+    yield Case(f"List {name}", ours, peer, library.name, same_table, target=list_target)
     ours, peer = (lambda: wb.open(path).stats()), (lambda: stats_of(library.load(path).items()))
     yield Case(f"Statistics, {name}", ours, peer, f"{library.name}, then torch", same_stats, reads, 2)
 
@@ -150,10 +144,11 @@ def cases(inputs):
         """250 MB, since most of these peers hold several copies in memory."""
         return {name: array[: max(1, len(array) // 4)] for name, array in inputs.weights("float32").items()}
 
-    def small():
+    def layered():
         """As many tensors as a model of 32 layers has."""
         values = np.random.default_rng(0).standard_normal((300, 64, 64), np.float32)
-        return {f"model.layers.{n // 10}.part{n % 10}.weight": array for n, array in enumerate(values)}
+        names = (f"model.layers.{layer}.part_{letter}.weight" for layer in range(30) for letter in "abcdefghij")
+        return dict(zip(names, values, strict=True))
 
     def made(library, arrays):
         name = f"{arrays.__name__}.{library.suffix}"
@@ -164,7 +159,7 @@ def cases(inputs):
 
     yield from list_and_scan(PYTORCH, "90,000 tiny tensors", inputs.made("many.pt", write_many), 5)
     for library in LIBRARIES:
-        yield from list_and_scan(library, "300 tensors in 5 MB", made(library, small))
+        yield from list_and_scan(library, "300 tensors in 5 MB", made(library, layered))
         yield from list_and_scan(library, "250 MB", made(library, quarter))
     large = made(PYTORCH, quarter)
     yield Case(

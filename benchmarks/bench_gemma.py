@@ -71,8 +71,8 @@ def cases(inputs):
     yield Case(
         "A tiny Gemma (4 MB) to bfloat16 .sbs",
         lambda: wb.gemma.plan(tiny).save(out, None, False),
-        lambda: torch_conversion(tiny, small, out),
-        "torch, tensors only",
+        lambda: shutil.copyfile(tiny / "model.safetensors", out),
+        "copying",
         before=inputs.scratch,
     )
 

@@ -10,6 +10,7 @@ import pandas as pd
 from safetensors.numpy import save_file
 
 import workbench as wb
+from benchmarks.bench_core import same_table, table_of
 from benchmarks.harness import Case, command, python
 from tests.models.llama_gguf import finish
 from workbench.convert.packed import detect
@@ -24,8 +25,8 @@ def write_vocabulary(path, count):
     writer.add_token_list([f"{number:x}" + "x" * extra for number, extra in enumerate(rng.integers(0, 8, count))])
     writer.add_token_scores(rng.random(count).tolist())
     writer.add_token_types([1] * count)
-    for layer, number in product(range(32), range(10)):
-        writer.add_tensor(f"blk.{layer}.part{number}.weight", np.ones((4, 8), np.float32))
+    for layer, letter in product(range(32), "abcdefghij"):
+        writer.add_tensor(f"blk.{layer}.part_{letter}.weight", np.ones((4, 8), np.float32))
     finish(writer)
 
 
@@ -40,8 +41,9 @@ def write_blocks(path, name, rows):
     finish(writer)
 
 
-def peer_shapes(path):
-    return {tensor.name: tuple(tensor.shape[::-1].tolist()) for tensor in gguf.GGUFReader(path).tensors}
+def described(path):
+    for tensor in gguf.GGUFReader(path).tensors:
+        yield tensor.name, tensor.shape[::-1].tolist(), tensor.tensor_type.name, tensor.data.itemsize
 
 
 def peer_stats(path):
@@ -60,10 +62,6 @@ def numpy_stats(weights):
 
 def same_stats(ours, theirs):
     np.testing.assert_allclose(ours.loc[theirs.index, theirs.columns], theirs, rtol=1e-3, atol=1e-6)
-
-
-def same_shapes(ours, theirs):
-    assert ours["shape"].to_dict() == theirs
 
 
 def same_weights(ours, theirs):
@@ -191,13 +189,13 @@ def detection_case(name, path):
 
 
 def cases(inputs):
-    vocabulary = inputs.made("vocabulary.gguf", lambda path: write_vocabulary(path, inputs.scaled(262_144)))
+    vocabulary = inputs.made("tokens.gguf", lambda path: write_vocabulary(path, inputs.scaled(262_144)))
     yield Case(
         "List GGUF, 262,144 tokens",
         lambda: wb.open(vocabulary).table,
-        lambda: peer_shapes(vocabulary),
+        lambda: table_of(vocabulary, described(vocabulary)),
         "GGUFReader",
-        same_shapes,
+        same_table,
         target=200,
     )
     yield Case("GGUF overview, 262,144 tokens", lambda: wb.open(vocabulary)._repr_html_())
