@@ -79,6 +79,36 @@ def test_weights_alone_keep_the_folders_tokenizer_unless_it_is_another_models(tm
     assert not (target / "tokenizer.json").exists()
 
 
+def test_a_model_saved_over_an_adapter_moves_the_adapter_aside(tmp_path):
+    adapter = {"adapter_config.json": {"r": 1}, "adapter_model.safetensors": WEIGHTS}
+    target = folder_with(tmp_path / "old", adapter | {"adapter_notes.txt": ""})
+    wb.open(folder_with(tmp_path / "adapter", adapter)).save(target, overwrite=True)
+    assert names_in(target) == {*adapter, "adapter_notes.txt"}
+    before = {name: (target / name).read_bytes() for name in adapter}
+    store = wb.open(model_with(tmp_path / "new"))
+    with pytest.raises(wb.WorkbenchError, match="overwrite=True"):
+        store.save(target)
+    with pytest.warns(UserWarning, match="Moved to replaced/.*adapter_config.json"):
+        store.save(target, overwrite=True)
+    assert set(os.listdir(target)) == {"model.safetensors", "config.json", "adapter_notes.txt", "replaced"}
+    assert {path.name: path.read_bytes() for path in (target / "replaced").iterdir()} == before
+
+
+def test_a_pipeline_and_a_plain_model_never_share_a_folder(tmp_path):
+    files = {"model_index.json": {"_class_name": "P", "unet": ["d", "U"]}, "unet/model.safetensors": WEIGHTS}
+    pipeline, own = wb.open(folder_with(tmp_path / "in", files)), {"model.py", "weights.txt", "LICENSE"}
+    target = model_with(tmp_path / "old", "tokenizer.json", *own)
+    (target / "merges.txt").touch()
+    earlier = {f"replaced/{name}": (target / name).read_bytes() for name in names_in(target) - own}
+    with pytest.warns(UserWarning, match="Moved to replaced/.*config.json"):
+        pipeline.save(target, overwrite=True)
+    assert names_in(target) == {*files, *own, *earlier}
+    assert {name: (target / name).read_bytes() for name in earlier} == earlier
+    with pytest.warns(UserWarning, match="Moved to replaced-2/.*: model_index.json. Move"):
+        wb.open({"other": WEIGHTS["w"]}).save(target, overwrite=True)
+    assert list(wb.open(target)) == ["other"]
+
+
 def test_a_file_of_its_own_takes_no_neighbours(tmp_path):
     source = folder_with(tmp_path / "in", {"mine.safetensors": WEIGHTS, "tokenizer.json": {}, "config.json": {"a": 1}})
     wb.open(source / "mine.safetensors").save(tmp_path / "out-1.5B")

@@ -223,6 +223,23 @@ def test_a_folder_over_http_is_saved_with_its_side_files(server, folder, tmp_pat
     assert set(names) <= {path.name for path in (tmp_path / "saved").iterdir()}
 
 
+def test_a_folder_over_http_is_saved_with_the_code_that_it_names(server, folder, tmp_path):
+    code = {
+        "modeling_x.py": "from .layers_x import Block\ntry:\n    from .absent import fast\nexcept ImportError: pass",
+        "layers_x.py": "from .modeling_x import Model\nfrom .norms_x import (\n    Norm,\n)",
+        "norms_x.py": "raise SystemExit",
+        "tokenization_x.py": "",
+    }
+    configs = {
+        "config.json": {"auto_map": {"AutoModel": "modeling_x.Model", "AutoConfig": "owner/other--train.Config"}},
+        "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["tokenization_x.Tokenizer", None]}},
+    }
+    for name, text in (code | {"train.py": ""} | {name: json.dumps(each) for name, each in configs.items()}).items():
+        (folder / name).write_text(text)
+    wb.open(f"{server.url}/org/model/").save(tmp_path / "saved")
+    assert {path.name: path.read_text() for path in (tmp_path / "saved").glob("*.py")} == code
+
+
 def test_the_real_hub(tmp_path, monkeypatch):
     expected = load_file(needs.hub_model("timm/resnet18.a1_in1k") / "model.safetensors")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))

@@ -2,12 +2,22 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from workbench.convert.side_files import CONFIG, PIPELINE_INDEX, QUANTISATION, TEMPLATES, TOKENIZER, has_codes
+from workbench.convert.side_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_STEMS,
+    CONFIG,
+    PIPELINE_INDEX,
+    QUANTISATION,
+    TEMPLATES,
+    TOKENIZER,
+    has_codes,
+    weights_stem,
+)
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import FormatError
 from workbench.core.folders import LocalFolder
@@ -18,6 +28,9 @@ _TOKENIZER = re.compile(
     rf"{TOKENIZER}|(spiece|spm|sentencepiece)[\w.-]*\.model|[\w.-]+\.(spm|tiktoken)|bpe\.codes|{TEMPLATES}/.+"
 )
 _SETTINGS = re.compile(r"(generation_|(video_)?preprocessor_|processor_)?config\.json|modules\.json")
+_WEIGHTS = r"(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin|npz|msgpack|h5)(\.index(\.\w+)?\.json)?"
+_ADAPTER = re.compile(rf"adapter_config\.json|(adapter_model|adapters){_WEIGHTS}")
+_MODEL_WEIGHTS = re.compile(rf"((diffusion_)?(pytorch|flax)_|tf_)?model{_WEIGHTS}")
 
 
 def leftovers(folder: Path, checkpoint: Checkpoint, brought: Collection[str]) -> list[str]:
@@ -26,18 +39,32 @@ def leftovers(folder: Path, checkpoint: Checkpoint, brought: Collection[str]) ->
     Weights that come without a tokenizer keep the folder's own, as in a training loop, unless its config shows that it
     was another model's.
     """
-    source = checkpoint.folder
-    if not os.path.isdir(folder) or (isinstance(source, LocalFolder) and source.path.resolve() == folder.resolve()):
+    if not _is_other_folder(folder, checkpoint):
         return []
     target = LocalFolder(folder)
     is_whole = any(map(_TOKENIZER.fullmatch, brought)) or (CONFIG in brought and _is_other_model(target, checkpoint))
+    is_model = weights_stem(checkpoint) not in ADAPTER_STEMS
+    has_adapter = os.path.isfile(folder / ADAPTER_CONFIG)
 
     def misleads(name: str) -> bool:
+        if _ADAPTER.fullmatch(name):  # transformers would apply it to the new weights
+            return is_model and has_adapter
+        if name == PIPELINE_INDEX:
+            return is_model or is_whole
         if QUANTISATION.fullmatch(name):
             return is_whole or not has_codes(checkpoint.listing)
-        return is_whole and bool(_TOKENIZER.fullmatch(name) or _SETTINGS.fullmatch(name) or name == PIPELINE_INDEX)
+        return is_whole and bool(_TOKENIZER.fullmatch(name) or _SETTINGS.fullmatch(name))
 
-    return [name for name in _files(target) if name not in brought and misleads(name) and os.path.isfile(folder / name)]
+    return [name for name in _files(target) if name not in brought and misleads(name)]
+
+
+def pipeline_leftovers(folder: Path, pipeline: Checkpoint) -> list[str]:
+    """A model or an adapter at the root of `folder`, which transformers would load instead of the pipeline."""
+    holds_model = any(os.path.isfile(folder / name) for name in (CONFIG, ADAPTER_CONFIG))
+    if not holds_model or not _is_other_folder(folder, pipeline):
+        return []
+    patterns = _MODEL_WEIGHTS, _ADAPTER, _TOKENIZER, _SETTINGS, QUANTISATION
+    return [name for name in _files(LocalFolder(folder)) if any(pattern.fullmatch(name) for pattern in patterns)]
 
 
 def unused_subfolder(folder: Path) -> str:
@@ -46,12 +73,16 @@ def unused_subfolder(folder: Path) -> str:
     return next(name for name in names if not os.path.lexists(folder / name))
 
 
-def _files(folder: LocalFolder) -> Iterator[str]:
-    for name in folder.entries():
-        if name == f"{TEMPLATES}/":
-            yield from (name + entry for entry in folder.subfolder(name).entries())
-        else:
-            yield name
+def _is_other_folder(folder: Path, checkpoint: Checkpoint) -> bool:
+    source = checkpoint.folder
+    return os.path.isdir(folder) and not (isinstance(source, LocalFolder) and source.path.resolve() == folder.resolve())
+
+
+def _files(folder: LocalFolder) -> list[str]:
+    names = folder.entries()
+    if f"{TEMPLATES}/" in names:
+        names += [f"{TEMPLATES}/{entry}" for entry in folder.subfolder(TEMPLATES).entries()]
+    return [name for name in names if os.path.isfile(folder.path / name)]
 
 
 def _is_other_model(folder: LocalFolder, checkpoint: Checkpoint) -> bool:

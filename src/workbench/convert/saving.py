@@ -99,18 +99,18 @@ class SavePlan:
     ) -> None:
         self.sources += sources
         for name in leftovers.leftovers(self.target.folder / prefix, part, files):
-            self._move_aside(prefix + name)
+            self.move_aside(prefix + name)
         for name, data in files.items():
             path = self.target.folder / prefix / name
             # The folder's own licence stays, and so does a file that is right already: it may be the source's.
             if not (os.path.isfile(path) and (side_files.LICENCE.fullmatch(name) or path.read_bytes() == data)):
                 self.files[prefix + name] = Layout.of_bytes(data)
 
-    def _move_aside(self, name: str) -> None:
+    def move_aside(self, name: str) -> None:
         """A copy is written and the file removed, so that the move is part of the save's one step."""
         folder = self.target.folder
         self.moved[name] = f"{leftovers.unused_subfolder(folder)}/{name}"
-        self.files[self.moved[name]] = Layout.of_bytes(read_side_file(FileSource(folder / name)))
+        self.files[self.moved[name]] = Layout.of_file(FileSource(folder / name))
         self.stale.append(name)
 
     def add_weights(self, checkpoint: Checkpoint, prefix: str, name: str, shard_bytes: int | None) -> None:
@@ -173,6 +173,8 @@ def plan_save(checkpoint: Checkpoint, target: Target, shard_bytes: int | None) -
             "from_pretrained cannot load this folder as it is. See wb.diagnose(store, model).repair()."
         )
     components = side_files.pipeline_components(checkpoint)
+    for name in [] if components is None else leftovers.pipeline_leftovers(target.folder, checkpoint):
+        plan.move_aside(name)
     parts = {"": checkpoint} if components is None else {f"{name}/": part for name, part in components.items()}
     for prefix, part in parts.items():
         if prefix and not len(part.listing):

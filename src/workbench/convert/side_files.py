@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.convert.packed.settings import without_quantisation
-from workbench.core import dtypes
+from workbench.core import dtypes, limits
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.folders import Folder, LocalFolder, read_side_file
 from workbench.core.listing import Listing
@@ -16,7 +16,7 @@ from workbench.core.sources import ByteSource, FileSource
 from workbench.formats.files import SHARD, STANDARD_STEMS, shard_set, stem_of
 from workbench.formats.writing import to_json
 
-CONFIG, PIPELINE_INDEX = "config.json", "model_index.json"
+CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX = "config.json", "adapter_config.json", "model_index.json"
 _OWN_CONFIG = ("gguf", "sbs")  # their config is in other terms than their tensors' names
 TOKENIZER = (
     r"(tokenizer|\w*vocab|merges|chat_template|special_tokens_map|added_tokens|normalizer|tekken)"
@@ -30,10 +30,13 @@ _KEPT = re.compile(
 _KEPT_FOLDER = re.compile(rf"(\d+_(Pooling|Normalize|Dense|LayerNorm|WeightedLayerPooling)|{TEMPLATES})/")
 QUANTISATION = re.compile(r"\w*quant\w*_config\.json")
 LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)(\.\w+)?")
-_OWN_STEMS = (  # loaders look for these by name; all other weights become "model"
-    *("diffusion_pytorch_model", "open_clip_model", "consolidated"),
-    *("adapter_model", "adapters", "pytorch_lora_weights"),
-)
+ADAPTER_STEMS = ("adapter_model", "adapters", "pytorch_lora_weights")
+# Loaders look for these by name; all other weights become "model".
+_OWN_STEMS = ("diffusion_pytorch_model", "open_clip_model", "consolidated", *ADAPTER_STEMS)
+_AUTO_MAP = re.compile(rb'"auto_map"\s*:([^}]*)')
+_MAPPED_MODULE = re.compile(rb'"(\w{1,200})\.\w+"')  # "owner/name--module.Class" lies in another repository
+_IMPORTED_MODULE = re.compile(rb"\bfrom[ \t]+\.(\w{1,200})[ \t]+import\b")
+_MOST_MODULES = 1000  # each may cost a request
 _MODEL_DTYPES = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
 
 
@@ -56,25 +59,38 @@ def side_files(checkpoint: Checkpoint) -> tuple[dict[str, bytes], list[ByteSourc
     if folder is not None and (config or (stems and stems <= set(STANDARD_STEMS) and not has_own_config)):
         sources = {name: source for name, source in _kept_files(folder) if _still_holds(name, checkpoint)}
     files = {name: read_side_file(source) for name, source in sources.items()}
-    configs = (data for name, data in files.items() if name.endswith("_config.json"))
-    if folder and ("auto_map" in config or any(b'"auto_map"' in data for data in configs)):  # it names Python files
-        code = {name: folder.source(name) for name in folder.entries() if name.endswith(".py")}
-        files |= {name: read_side_file(source) for name, source in code.items()}
-        sources |= code
     if config:
         true = true_config(config, checkpoint.listing)
         stated = folder.find(CONFIG) if folder else None
         is_same = folder is not None and stated is not None and folder.read_json(CONFIG) == true
         files[CONFIG] = read_side_file(stated) if stated and is_same else f"{to_json(true, 2)}\n".encode()
         sources |= {CONFIG: stated} if stated else {}
+    maps = [found for name, data in files.items() if name.endswith(CONFIG) for found in _AUTO_MAP.findall(data)]
+    if folder and maps:
+        for name, source, data in _code_files(folder, _MAPPED_MODULE.findall(b"".join(maps))):
+            sources[name], files[name] = source, data
     return files, list(sources.values())
+
+
+def _code_files(folder: Folder, modules: list[bytes]) -> Iterator[tuple[str, ByteSource, bytes]]:
+    """A model's own Python files. HTTP cannot list them, so `modules` and what they import are asked for by name."""
+    listed = {name for name in folder.entries() if name.endswith(".py")}
+    seen: set[str] = set()
+    while waiting := (listed | {f"{module.decode()}.py" for module in modules}) - seen:
+        seen, modules = seen | waiting, []
+        limits.enforce(len(seen - listed), _MOST_MODULES, "or more Python modules to look for", folder.name)
+        for name in sorted(waiting):
+            if source := folder.source(name) if name in listed else folder.find(name):
+                data = read_side_file(source)
+                modules += _IMPORTED_MODULE.findall(data)
+                yield name, source, data
 
 
 def _still_holds(name: str, checkpoint: Checkpoint) -> bool:
     """Loaders that find these files look for packed weights or for an adapter, which may not be saved with them."""
     if QUANTISATION.fullmatch(name):
         return has_codes(checkpoint.listing)
-    return name != "adapter_config.json" or weights_stem(checkpoint).startswith("adapter")
+    return name != ADAPTER_CONFIG or weights_stem(checkpoint).startswith("adapter")
 
 
 def has_codes(listing: Listing) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from workbench.core.checkpoint import Checkpoint
-from workbench.core.dtypes import Array, DType
+from workbench.core.dtypes import UINT8, Array, DType
 from workbench.core.errors import FormatError
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
@@ -30,6 +30,12 @@ class Layout(NamedTuple):
     @classmethod
     def of_bytes(cls, data: bytes) -> "Layout":
         return cls(len(data), [(0, data)], Listing.of({}), np.zeros(0, np.int64))
+
+    @classmethod
+    def of_file(cls, source: FileSource) -> "Layout":
+        """A copy, which is streamed as a tensor is, since the file may hold weights."""
+        whole = Listing.stored(source, [source.name], [(source.size,)], [UINT8], [0])
+        return cls(source.size, [], whole, np.zeros(1, np.int64))
 
 
 class Writer(ABC):
