@@ -146,10 +146,11 @@ def scan_pieces(
 
     threads = min(max(usable_cores(), _REMOTE_THREADS * remote), most_threads)
     if total <= max(_SMALLEST_TASK * 3 // 2, _JOB_BYTES * len(jobs)) and not remote:
-        threads = 0  # too little work to start threads for, or pieces so small that they would only contend for the GIL
+        threads = 1  # too little work to start threads for, or pieces so small that they would only contend for the GIL
+    may_stall = remote or any(source.sequential for found in sources for source in found)
     results: list[Any] = [None] * len(jobs)
     with Progress(label, total) as progress, ExitStack() as cleanup:
-        for parts in _run(tasks(), executor, threads, progress, cleanup):
+        for parts in _run(tasks(), executor, threads, may_stall, progress, cleanup):
             for number, part in parts:
                 results[number] = part if results[number] is None else merge(results[number], part)
     return results
@@ -163,21 +164,30 @@ def block_tile(arrays: tuple[LazyArray, ...], nbytes: int) -> Shape:
 
 
 def _run(
-    tasks: Iterator[_Task[Partial]], executor: ExecutorLike, threads: int, progress: Progress, cleanup: ExitStack
+    tasks: Iterator[_Task[Partial]],
+    executor: ExecutorLike,
+    threads: int,
+    may_stall: bool,
+    progress: Progress,
+    cleanup: ExitStack,
 ) -> Iterator[list[tuple[int, Partial]]]:
-    """Each task's results, in order. Only a few tasks are in flight, so finished ones cannot pile up."""
-    stop = None
-    if executor is None and not threads:
+    """Each task's results, in order. Only a few tasks are in flight, so finished ones cannot pile up.
+
+    The caller is one of the default threads, since waking it for each result would hold up the others. Where a task
+    may stall it only waits, so that it can show progress.
+    """
+    stop, helps = None, executor is None and not may_stall
+    if helps and threads == 1:
         for task in tasks:
             yield task.run()
             progress.advance(task.nbytes)
         return
     if executor is None:
-        executor, stop, window = ThreadPoolExecutor(threads, "workbench"), threading.Event(), 3 * threads
+        executor, stop, window = ThreadPoolExecutor(threads - helps, "workbench"), threading.Event(), 3 * threads
     else:
         executor, window = _as_executor(executor)
 
-    waiting: deque[tuple[Future[list[tuple[int, Partial]]], int]] = deque()
+    waiting: deque[tuple[Future[list[tuple[int, Partial]]], _Task[Partial]]] = deque()
 
     @cleanup.callback
     def settle() -> None:
@@ -189,15 +199,21 @@ def _run(
             executor.shutdown(wait=not running, cancel_futures=True)
 
     def oldest() -> list[tuple[int, Partial]]:
-        future, nbytes = waiting[0]
-        while not wait_for([future], timeout=0.2).done:  # a time-out lets Ctrl-C through on Windows
+        for place, (future, task) in enumerate(list(waiting) if helps else ()):
+            if waiting[0][0].done():
+                break
+            if future.cancel():
+                waiting[place] = Future(), task
+                waiting[place][0].set_result(task.run())
+        future, task = waiting[0]
+        while not future.done() and not wait_for([future], timeout=0.2).done:  # lets Ctrl-C through on Windows
             progress.advance(0)
         waiting.popleft()
-        progress.advance(nbytes)
+        progress.advance(task.nbytes)
         return future.result()
 
     for task in tasks:
-        waiting.append((executor.submit(task.run, stop), task.nbytes))
+        waiting.append((executor.submit(task.run, stop), task))
         if len(waiting) >= window:
             yield oldest()
     while waiting:
