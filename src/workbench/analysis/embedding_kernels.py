@@ -16,21 +16,25 @@ _AHEAD = 2048  # values
 
 
 @kernel
-def rough_norms(data: Array, norms: Array) -> None:
-    """Each row's length, in float32."""
+def rough_norms(data: Array, units: Array, dots: Array, norms: Array) -> None:
+    """In float32, each row's length, and on the way what `rough_dots` gives for the first query."""
     rows, width = data.shape
-    end = width - width % (2 * LANES)
+    end = width - width % LANES
     for row in range(rows):
-        a = b = each(0)
-        for at in range(row * width, row * width + end, 2 * LANES):
-            prefetch(data, at + _AHEAD)
-            first, second = shuffled(data, at), shuffled(data, at + LANES)
-            a, b = a + first * first, b + second * second
-        squares = total(a + b)
+        at = row * width
+        a = b = c = d = each(0)
+        for i in range(0, end - LANES, 2 * LANES):
+            prefetch(data, at + i + _AHEAD)
+            xs, ys = shuffled(data, at + i), shuffled(data, at + i + LANES)
+            a, b, c, d = a + xs * xs, b + ys * ys, c + xs * floats(units, i), d + ys * floats(units, i + LANES)
+        if end % (2 * LANES):
+            xs = shuffled(data, at + end - LANES)
+            a, c = a + xs * xs, c + xs * floats(units, end - LANES)
+        squares, dot = total(a + b), total(c + d)
         for i in range(end, width):
             value = np.float32(to_float(data[row, i]))
-            squares += value * value
-        norms[row] = math.sqrt(squares)
+            squares, dot = squares + value * value, dot + value * units[0, i]
+        norms[row], dots[row, 0] = math.sqrt(squares), dot
 
 
 @kernel

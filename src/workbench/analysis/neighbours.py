@@ -19,7 +19,7 @@ class _Search(NamedTuple):
     metric: int
     queries: Array
     lengths: Array
-    units: Array  # the queries at length 1, in float32
+    units: Array  # the queries at length 1, as the kernels take them
     floors: Array  # scores that `k` rows are known to reach; threads share it, which only spares them work
     norms: Array | None
 
@@ -60,8 +60,10 @@ def nearest(
 
     Rows that are all zero or hold NaN or Inf are never among them.
     """
+    from workbench.core.vectors import shuffled_like
+
     queries = np.array(queries, np.float64, order="C")
-    lengths, units = np.linalg.norm(queries, axis=1), unit_rows(queries).astype(np.float32)
+    lengths, units = np.linalg.norm(queries, axis=1), shuffled_like(unit_rows(queries), array.dtype)
     norms = norms if executor is None else None  # each task would carry them all
     floors = np.full(len(queries), -np.inf)
     search = _Search(min(k, array.shape[0]), metric_number(metric), queries, lengths, units, floors, norms)
@@ -71,19 +73,18 @@ def nearest(
 
 def _search_band(band: Piece) -> _Found:
     from workbench.analysis.embedding_kernels import keep_best, rough_dots, rough_norms
-    from workbench.core.vectors import shuffled_like
 
     k, metric, queries, lengths, units, floors, known = band.job.context
     start, count = rows_of(band).start, len(rows_of(band))
     shape = len(queries), min(k, count)
     scores, ids = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
     norms = np.empty(count, np.float32) if known is None else known[start : start + count]
+    dots = np.empty((min(count, band.tile[0]), len(queries)), np.float32)
     for first, data in kernel_blocks(band):
-        if not first:
-            units, dots = shuffled_like(units, data), np.empty((len(data), len(queries)), np.float32)
         if known is None:
-            rough_norms(data, norms[first:])
-        rough_dots(data, units, dots)
+            rough_norms(data, units, dots, norms[first:])
+        if known is not None or len(queries) > 1:
+            rough_dots(data, units, dots)
         keep_best(data, start + first, dots, norms[first:], metric, queries, lengths, floors, scores, ids)
     if count >= k:
         np.maximum(floors, scores[:, 0], out=floors)

@@ -26,7 +26,7 @@ ExecutorLike = Any  # None for the default threads, a concurrent.futures.Executo
 BLOCK_BYTES = 2 << 20  # smaller blocks fit a nearer cache, but lose more to Python's overhead
 REMOTE_BLOCK_BYTES = 4 << 20
 _SMALLEST_TASK, _USUAL_TASK = 4 << 20, 64 << 20
-_FEWEST_TASKS, _MOST_TASKS = 32, 2000  # enough to share out, and few enough for a cluster's scheduler
+_MOST_TASKS = 2000  # few enough for a cluster's scheduler
 _JOB_BYTES = 64 << 10  # the cost of starting a job, as bytes that could be scanned meanwhile
 _MOST_THREADS = 16  # beyond this the GIL is the limit, and memory would pass its bound
 _REMOTE_THREADS = 8
@@ -121,7 +121,7 @@ def scan_pieces(
     sizes = [sum(array.size * array.dtype.carrier.itemsize for array in job.arrays) for job in jobs]
     total = sum(sizes)
     work = total + _JOB_BYTES * len(jobs)
-    target = max(_SMALLEST_TASK, min(work // _FEWEST_TASKS, _USUAL_TASK), work // _MOST_TASKS)
+    target = max(_SMALLEST_TASK, min(work // (2 * most_threads), _USUAL_TASK), work // _MOST_TASKS)
 
     def tasks() -> Iterator[_Task[Partial]]:
         pieces: dict[int, Piece] = {}

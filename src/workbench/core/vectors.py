@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from workbench.core.dtypes import Array
+from workbench.core.dtypes import BFLOAT16, Array, DType
 from workbench.core.simd import decoded
 
 LANES = 16
@@ -76,12 +76,15 @@ def shuffled(_: Any, data: Any, at: Any) -> Any:
     return _floats(data, types.intp), build if data.dtype == types.uint16 else _load
 
 
-def shuffled_like(rows: Array, data: Array) -> Array:
-    """A matrix's columns in the order in which `shuffled` reads the rows of `data`."""
+def shuffled_like(rows: Array, dtype: DType) -> Array:
+    """A matrix in float32, with its columns in the order in which `shuffled` reads rows of `dtype`."""
     order, whole = np.arange(rows.shape[1]), rows.shape[1] // LANES * LANES
-    if data.dtype == np.uint16:
+    if dtype is BFLOAT16:
         order[:whole] = order[:whole].reshape(-1, LANES // 2, 2).swapaxes(1, 2).ravel()
-    return rows.take(order, axis=1)
+    room = np.empty(4 * (rows.size + LANES), np.uint8)
+    result = np.ndarray(rows.shape, np.float32, room, -room.ctypes.data % (4 * LANES))  # no load spans two cache lines
+    result[...] = rows[:, order]
+    return result
 
 
 @intrinsic
