@@ -75,7 +75,8 @@ def test_other_processes_give_the_same_bits(tmp_path):
 
 
 def test_an_adapter_beside_its_base_is_not_copied_into_the_merge(tmp_path):
-    wb.example().save(write_peft(tmp_path / "run", factors()))
+    wb.example().save(tmp_path / "run")
+    write_peft(tmp_path / "run", factors())
     wb.lora.open(tmp_path / "run").merge(tmp_path / "run").save(tmp_path / "merged")
     written = {path.name for path in (tmp_path / "merged").iterdir()}
     assert {"config.json", "tokenizer.json"} <= written and "adapter_config.json" not in written
@@ -85,6 +86,8 @@ def test_the_adapter_is_a_source_and_overflow_is_refused(tmp_path):
     adapter = wb.lora.open(write_peft(tmp_path, factors()))
     with pytest.raises(wb.WorkbenchError, match="never written over"):
         adapter.merge(wb.example()).save(tmp_path / "adapter_model.safetensors", overwrite=True)
+    with pytest.raises(wb.WorkbenchError, match="never written over"):  # nor is it moved aside
+        adapter.merge(wb.example()).save(tmp_path, overwrite=True)
     with pytest.raises(wb.WorkbenchError, match="overflow float16"):
         wb.lora.open(peft_names(factors()), 1e9).merge(wb.example().cast("float16")).save(tmp_path / "merged")
 
