@@ -1,6 +1,7 @@
 """Print each job's time beside its peer's, the cost of plain reading, and peak memory, as a Markdown table."""
 
 import argparse
+import compileall
 import importlib
 import pickle
 import re
@@ -9,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import workbench
 from benchmarks.harness import Result, measure
 from benchmarks.inputs import Inputs
 
@@ -50,6 +52,7 @@ def main() -> int:
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "workbench-benchmarks"))
     arguments = parser.parse_args()
 
+    compileall.compile_dir(workbench.__path__[0], quiet=2)  # as an installed copy is, and the peers are
     print("| Job | Ours (ms) | Peer | Peer (ms) | Ratio | Target | Reading (ms) | Peak (MB) |")
     print("|---|--:|---|--:|--:|---|--:|--:|", flush=True)
     failed = 0

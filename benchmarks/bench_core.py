@@ -43,10 +43,10 @@ def same_table(ours, theirs):
     assert ours["layer"].equals(theirs["layer"].astype("Int64"))
 
 
-def tuned_torch_stats(path):
+def tuned_torch_stats(path, names=None):
     rows, buffer = {}, torch.empty(CHUNK)
     with safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118
+        for name in names or file.keys():
             flat = file.get_tensor(name).reshape(-1)
             low, high, total, squares, nonzero = math.inf, -math.inf, 0.0, 0.0, 0
             for chunk in flat.split(CHUNK):

@@ -1,5 +1,8 @@
 """A checkpoint the size of DeepSeek-V3, a slow server, growth with size, and a Dask cluster."""
 
+from functools import partial
+
+import pandas as pd
 from distributed import LocalCluster
 
 import workbench as wb
@@ -50,14 +53,17 @@ def cases(inputs):
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, cluster.get_client() as client:
         path = inputs.gigabyte("bfloat16")
-        yield Case(
-            "Statistics, 1 GB bfloat16, on two Dask workers",
-            lambda: wb.open(path).stats(executor=client),
-            lambda: tuned_torch_stats(path),
-            "tuned torch",
-            same_stats,
-            [path],
-        )
+
+        def torch_on_dask():
+            names = [[name] for name in wb.open(path)]
+            return pd.concat(client.gather(client.map(partial(tuned_torch_stats, path), names, pure=False)))
+
+        for peer_name, peer in (
+            ("tuned torch on them", torch_on_dask),
+            ("tuned torch here", partial(tuned_torch_stats, path)),
+        ):
+            name = "Statistics, 1 GB bfloat16, on two Dask workers"
+            yield Case(name, lambda: wb.open(path).stats(executor=client), peer, peer_name, same_stats, [path])
         # One block of the usual task's size makes one task, which reads nothing.
         jobs = [Job((zeros((TASKS, 64 << 20), UINT8),), tile=(1, 64 << 20))]
         yield Case(f"{TASKS} empty tasks on two Dask workers", lambda: scan(jobs, nothing, executor=client))

@@ -4,6 +4,7 @@ Each module has `configure(parser)` and `run(arguments) -> int`.
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -63,6 +64,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return ERROR
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def run() -> NoReturn:
+    """`main` as a process of its own, where collecting garbage during imports and at exit would take a fifth of it."""
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def _report(kind: str, message: object) -> None:
