@@ -1,7 +1,7 @@
 """Colours that HTML, widgets and plots share. Unlike `figures`, this does not import matplotlib."""
 
 PALETTE = ("#3b82d6", "#e8853a", "#2f9e6b", "#c95f9c", "#8a6fd1", "#c9a227", "#2aa7b8", "#e0524d", "#7f8a96")
-GREY = "#787c82"  # as legible on white as on a dark theme
+GREY = "#80848a"  # as legible on white as on a dark theme
 NAN_COLOUR, INF_COLOUR = "#ff00d4", "#00c853"
 
 # Each ramp runs outwards from zero in even steps.

@@ -78,7 +78,7 @@ def page(table: pd.DataFrame, names: Sequence[str], notes: Sequence[str]) -> htm
         _subtitle(names),
         counts if len(shown) else html.banner("ok", _verdict(table)),
         *(html.banner("note", note) for note in notes[:8]),
-        html.table(shown, formats={**_FORMATS, "shape": html.unbroken}) if len(shown) else None,
+        html.table(shown, formats=_FORMATS) if len(shown) else None,
         html.quiet(rest, " .table has them all.") if rest else None,
     )
 

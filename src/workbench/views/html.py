@@ -150,7 +150,7 @@ def table(frame: pd.DataFrame, most: int = MOST_ROWS, formats: Mapping[str, Form
     def cell(column: str, value: Any) -> Html:
         text = cell_text(column, value)
         written = safe(text, _LONGEST_SENTENCE // 2 if " " in text else _LONGEST_TEXT)
-        return unbroken(written) if isinstance(value, tuple) else written
+        return unbroken(written) if isinstance(value, tuple) or column == "shape" else written
 
     columns = [
         (name, holds_numbers(values), map(formats.get(name, partial(cell, name)), values.tolist()))
