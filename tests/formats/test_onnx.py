@@ -171,3 +171,18 @@ def test_repeated_integers_packed_or_not(numbers):
     data = onnx.TensorProto(dims=numbers, int64_data=numbers).SerializeToString()
     fields = protobuf.message(MemorySource(data)).fields()
     assert fields.integers(1) == fields.integers(7) == numbers
+
+
+@given(
+    st.lists(st.integers(0, 140), max_size=2),
+    st.sampled_from(["w", "é" * 63, "n" * 127, "n" * 128, "\x4a\x04"]),
+    st.sampled_from(["", "a note, which follows the values"]),
+)
+def test_raw_tensors_are_found_whatever_their_name_and_other_fields(shape, name, note):
+    values = np.arange(np.prod(shape, dtype=int), dtype="f4").reshape(shape)
+    tensors = [from_array(values, name), from_array(values + 1, "next")]
+    if note:
+        tensors[0].doc_string = note
+    data = helper.make_model(graph(tensors)).SerializeToString()
+    store = wb.Store(files.read_file(File(MemorySource(data), "a.onnx")))
+    np.testing.assert_equal(store.to_numpy(), {name: values, "next": values + 1})

@@ -101,3 +101,14 @@ def test_values_equal_what_torch_loads(tmp_path):
     assert_same_as_torch(store, {"model.w": loaded["model"]["w"]})
     np.testing.assert_array_equal(store["model.w"][3:8, ::3], loaded["model"]["w"][3:8, ::3])
     assert store.metadata == {f"optim.{key}": value for key, value in loaded["optim"].items()}
+
+
+def test_a_chunk_is_checked_even_after_one_of_its_size_was_read(tmp_path):
+    state = {name: torch.arange(6.0) + n for n, name in enumerate("abc")}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    file = tmp_path / "__0_0.distcp"
+    file.write_bytes(b"Storagf".join(file.read_bytes().rsplit(b"Storage", 1)))  # the last chunk's dtype
+    store = wb.open(tmp_path)
+    assert [store[name].numpy().tolist() for name in "ab"] == [state[name].tolist() for name in "ab"]
+    with pytest.raises(wb.WorkbenchError, match="should hold one float32 tensor"):
+        store["c"].numpy()

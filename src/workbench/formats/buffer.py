@@ -5,6 +5,7 @@ from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource
 
 _LEAST_READ, _MOST_READ = 4 << 10, 256 << 10
+_LOCAL_GAP, _REMOTE_GAP = 32 << 10, 1 << 10  # a payload that is skipped for less than it costs to read anew
 
 
 class PastTheEnd(FormatError):
@@ -23,7 +24,7 @@ class Buffer:
         """Some bytes, and where `offset` is in them. They hold `length` from there, or all that the file has."""
         at = offset - self._start
         if at < 0 or (at + length > len(self._data) and self._start + len(self._data) < self.source.size):
-            in_order = 0 <= at <= len(self._data) + _LEAST_READ // 4
+            in_order = 0 <= at <= len(self._data) + (_REMOTE_GAP if self.source.remote else _LOCAL_GAP)
             self._ahead = min(2 * self._ahead, _MOST_READ) if in_order else _LEAST_READ
             self._start, at = min(offset, self.source.size), max(0, offset - self.source.size)
             self._data = self.source.read(self._start, min(max(length, self._ahead), self.source.size - self._start))

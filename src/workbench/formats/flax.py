@@ -8,8 +8,11 @@ from typing import Any
 from workbench.core import layout, limits
 from workbench.core.arrays import LazyArray, UnreadableArray
 from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.dtypes import DType
 from workbench.core.errors import ArgumentError, FormatError
 from workbench.core.sources import ByteSource, MemorySource
+from workbench.core.stored import StoredArray
+from workbench.core.tiles import Shape
 from workbench.formats import npy
 from workbench.formats.base import File
 from workbench.formats.buffer import Buffer, PastTheEnd
@@ -18,7 +21,7 @@ from workbench.formats.rows import Rows, lost_finding
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension types
 _CHUNKED = "__msgpack_chunked_array__"
 _CUT = "the file is truncated before the end of this tensor; download or copy it again"
-_LONGEST_BLOB = 1 << 20
+_LONGEST_BLOB, _LONGEST_TOKEN = 1 << 20, 9
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 # What each other first byte announces, and the layout of the number or length that follows it.
 _FOLLOWED = {
@@ -42,7 +45,7 @@ class _Parser:
         self.source, self.buffer, self.at = source, Buffer(source), 0
         self.top: dict[Any, Any] = {}
         self.arrays = self.keys = 0
-        self._headers: dict[int, tuple[bytes, npy.Header]] = {}  # the last for each length of array, with its bytes
+        self._plain: dict[int, tuple[bytes, Shape, DType]] = {}  # the last header for each length of array
 
     def parse(self) -> None:
         self._value(self.top, None, 0)
@@ -61,7 +64,11 @@ class _Parser:
 
     def _token(self) -> tuple[str, Any]:
         """The next item's kind, with its value or its length."""
-        first = self._take(1)[0]
+        data, at = self.buffer.around(self.at, _LONGEST_TOKEN)
+        if at >= len(data):
+            raise self.buffer.past_the_end()
+        first = data[at]
+        self.at += 1
         if first < 0x80 or first >= 0xE0:
             return "value", first - (first >> 7 << 8)
         if first < 0xC0:
@@ -70,7 +77,10 @@ class _Parser:
             return "value", _CONSTANTS[first]
         if first in _FOLLOWED:
             kind, number = _FOLLOWED[first]
-            return kind, number.unpack(self._take(number.size))[0]
+            if at + number.size >= len(data):
+                raise self.buffer.past_the_end()
+            self.at += number.size
+            return kind, number.unpack_from(data, at + 1)[0]
         if first == 0xC1:
             raise self._damaged("it has a byte that msgpack never uses")
         return "extension", 1 << first - 0xD4
@@ -120,28 +130,30 @@ class _Parser:
         return value
 
     def _header(self, end: int) -> npy.Header:
-        """An array is itself msgpack: its shape, its dtype's name and its bytes. Layers repeat the first two."""
-        start = self.at
-        text, known = self._headers.get(end - start, (b"", None))
-        if known and end <= self.source.size and self.buffer.read(start, len(text)) == text:
-            self.at += len(text)
-            return known
+        """An array is itself msgpack: its shape, its dtype's name and its bytes."""
         parts, rank = self._expect("list"), self._expect("list")
         limits.enforce(rank, limits.RANK, "axes in one tensor", self.source.name)
         shape = tuple(self._expect("value") for _ in range(rank))
         header, size = npy.Header(shape, self._expect("text")[:40], False), self._expect("bytes")
         if parts != 3 or not npy.is_shape(shape) or self.at + size != end:
             raise self._damaged("an array is not a shape, a dtype and its bytes")
-        self._headers[end - start] = self.buffer.read(start, self.at - start), header
         return header
 
     def _array(self, end: int) -> LazyArray:
+        start = self.at
+        if end <= self.source.size and (known := self._plain.get(end - start)):  # layers repeat their shapes
+            text, shape, dtype = known
+            if self.buffer.read(start, len(text)) == text:
+                self.arrays += 1
+                return StoredArray(self.source, start + len(text), shape, dtype)
         header = self._header(end)
         array, shape, size = header.array(self.source, self.at), header.shape, end - self.at
         if array.dtype.kind != "opaque" and array.nbytes != size:
             if array.dtype.block_values == 1:
                 raise self._damaged(f"an array has {size:,} bytes, and its shape and dtype need {array.nbytes:,}")
             array = UnreadableArray(shape, array.dtype, f"{array.dtype} with a byte for each value is not supported")
+        if type(array) is StoredArray and array.is_plain:
+            self._plain[end - start] = self.buffer.read(start, self.at - start), shape, array.dtype
         self.arrays += 1
         return array if end <= self.source.size else UnreadableArray(shape, array.dtype, _CUT)
 
@@ -172,7 +184,7 @@ def read(file: File) -> Checkpoint:
     for name, value in _leaves(parser.top[None], "", file):
         if isinstance(value, LazyArray):
             rows.add(name, value)
-            lost += [name] if value.why_unreadable == _CUT else []
+            lost += [name] if is_cut and value.why_unreadable == _CUT else []
         else:
             metadata[name] = value
     listing, findings = rows.finish()

@@ -1,6 +1,7 @@
 """Walking a GGUF header: its metadata, then one entry for each tensor."""
 
 import struct
+from functools import cache
 from typing import Any, NamedTuple
 
 from workbench.core import limits
@@ -14,6 +15,7 @@ MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _FIRST_READ, _LARGEST_READ = 1 << 16, 4 << 20
 _SMALLEST_KEY, _SMALLEST_ENTRY = 13, 24  # in bytes
+_compiled = cache(struct.Struct)
 _ADVICE = "No tensor can be read. Download or copy it again."
 
 
@@ -76,18 +78,20 @@ class _Cursor:
         return start
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
-        layout = self.order + layout
-        return struct.unpack_from(layout, self.data, self.skip(struct.calcsize(layout)))
+        numbers = _compiled(self.order + layout)
+        return numbers.unpack_from(self.data, self.skip(numbers.size))
 
     def string(self) -> str:
         start = self.skip(*self.unpack("Q"))
         return text(self.data[start : self.at])
 
     def entry(self) -> Entry:
-        name, (rank,) = self.string(), self.unpack("I")
+        (length,) = self.unpack("Q")
+        start = self.skip(length + 4)
+        (rank,) = _compiled(self.order + "I").unpack_from(self.data, start + length)
         limits.enforce(rank, limits.RANK, "axes in one tensor", self.source.name)
         *sizes, kind, offset = self.unpack(f"{rank}QIQ")
-        return Entry(name, tuple(sizes[::-1]), kind, offset)
+        return Entry(text(self.data[start : start + length]), tuple(sizes[::-1]), kind, offset)
 
     def field(self) -> tuple[str, Field]:
         key, (kind,) = self.string(), self.unpack("I")

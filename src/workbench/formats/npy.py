@@ -21,6 +21,7 @@ from workbench.core.text import some
 from workbench.core.tiles import Shape
 from workbench.formats import ranges
 from workbench.formats.base import File
+from workbench.formats.buffer import Buffer
 from workbench.formats.rows import Rows
 
 MAGIC = b"\x93NUMPY"
@@ -77,7 +78,7 @@ def read(file: File) -> Checkpoint:
     return Checkpoint(listing, "npy", findings=(*findings, *dtype_notes({name: header})))
 
 
-def read_header(source: ByteSource, offset: int, size: int, where: str) -> Header:
+def read_header(source: ByteSource | Buffer, offset: int, size: int, where: str) -> Header:
     """The header of the .npy data that has `size` bytes from `offset` on."""
     data = source.read(offset, min(size, _USUAL_HEADER))
     start = 10 if data[6:7] == b"\x01" else 12

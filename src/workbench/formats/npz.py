@@ -32,7 +32,8 @@ def read(file: File) -> Checkpoint:
         try:
             source, offset, present = archive.locate(member)
             size = min(archive.members[member].size, source.size - offset)
-            header = npy.read_header(source, offset, size, f"{member!r:.200} in {file.source.name}")
+            nearby = archive.buffer if source is archive.source else source  # it has just read the member's start
+            header = npy.read_header(nearby, offset, size, f"{member!r:.200} in {file.source.name}")
         except LimitError:
             raise
         except FormatError as error:

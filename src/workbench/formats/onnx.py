@@ -140,7 +140,7 @@ class _Walk:
             if number == Graph.NODES:
                 self._node(value.fields(), depth)
             elif number == Graph.INITIALISERS:
-                self._tensor(value.fields())
+                self._initialiser(value)
             elif number == Graph.SPARSE_INITIALISERS:
                 self._sparse(value.fields())
             elif number in ends:
@@ -181,6 +181,13 @@ class _Walk:
                 name = name or tensor.text(Tensor.NAME)
                 self._tensor(tensor, f"{name}.{part}")
         self.metadata[f"{name}.shape"] = tuple(sparse.integers(SparseTensor.DIMS))
+
+    def _initialiser(self, span: Span) -> None:
+        if plain := onnx_fields.plain_tensor(span):
+            span.buffer.count(len(plain.shape) + 3)
+            self.rows.add_stored(plain.name, plain.shape, plain.dtype, self.file.source, plain.offset)
+        else:
+            self._tensor(span.fields())
 
     def _tensor(self, tensor: Fields, name: str = "") -> None:
         name, shape = name or tensor.text(Tensor.NAME), tuple(tensor.integers(Tensor.DIMS))

@@ -1,8 +1,10 @@
 """The messages of onnx.proto: their field numbers, and readers for the small ones."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +13,9 @@ from workbench.core import dtypes, limits
 from workbench.core.dtypes import DType
 from workbench.core.errors import FormatError
 from workbench.core.sources import MemorySource
+from workbench.core.tiles import Shape
 from workbench.formats.buffer import Buffer
-from workbench.formats.protobuf import Fields, Span
+from workbench.formats.protobuf import Fields, Span, message, sized_head
 
 
 class Model:
@@ -49,6 +52,9 @@ class SparseTensor:
 
 _OTHER_DTYPES = {8: "string", 25: "uint2", 26: "int2", 27: "float6_e2m3", 28: "float6_e3m2"}
 _SHORT_TYPE_BYTES = 256
+# The tags of DIMS, DTYPE and NAME, each with its varint. The last is the length of the name.
+_PLAIN_HEAD = re.compile(rb"((?:\x08[\x80-\xff]{0,4}[\x00-\x7f]){0,8}\x10[\x00-\x7f])\x42([\x00-\x7f])")
+_PLAIN_HEAD_BYTES = 256
 
 Sizes = tuple[int | str | None, ...]
 
@@ -70,6 +76,39 @@ def dtype_of(number: int) -> DType:
         return dtypes.BY_ONNX[number]
     name = _OTHER_DTYPES.get(number, f"onnx_type_{number}")
     return dtypes.opaque(name, f"ONNX values of type {name} are not decoded")
+
+
+class PlainTensor(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: DType
+    offset: int
+
+
+def plain_tensor(span: Span) -> PlainTensor | None:
+    """A sound tensor as exporters write nearly all: sizes, a dtype, a short name, then raw values to its end.
+
+    One match stands for the walk over its fields. None is for any other, which then needs that walk.
+    """
+    data, at = span.buffer.around(span.start, _PLAIN_HEAD_BYTES)
+    found = _PLAIN_HEAD.match(data, at)
+    if not found or not (layout := _plain_layout(found[1])) or not span.is_whole:
+        return None
+    shape, dtype, nbytes, raw_head = layout
+    name_end = found.end() + found[2][0]
+    head_bytes = name_end + len(raw_head) - at
+    if head_bytes + nbytes != span.size or not data.startswith(raw_head, name_end):
+        return None
+    return PlainTensor(data[found.end() : name_end].decode(errors="replace"), shape, dtype, span.start + head_bytes)
+
+
+@lru_cache(maxsize=256)
+def _plain_layout(data: bytes) -> tuple[Shape, DType, int, bytes] | None:
+    """From a tensor's sizes and dtype: those, the bytes of its values, and the head of the field that holds them."""
+    fields = message(MemorySource(data)).fields()
+    shape, dtype = tuple(fields.integers(Tensor.DIMS)), dtype_of(fields.integer(Tensor.DTYPE))
+    nbytes = dtype.nbytes(prod(shape))
+    return (shape, dtype, nbytes, sized_head(Tensor.RAW, nbytes)) if nbytes and dtype.kind != "opaque" else None
 
 
 def properties(entries: Iterable[Span]) -> dict[str, str]:

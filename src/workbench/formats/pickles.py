@@ -157,6 +157,8 @@ class _Machine:
                     index = _U32(data, at)[0]
                     memo.append(stack[-1]) if index == len(memo) else self._remember(index)
                     at += 4
+                elif code == 0x94:  # MEMOIZE
+                    memo.append(stack[-1])
                 elif code == 0x4B:  # BININT1
                     push(data[at])
                     at += 1
@@ -171,8 +173,9 @@ class _Machine:
                 elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                     args = pop()
                     stack[-1] = Call(stack[-1], args)
-                elif code == 0x94:  # MEMOIZE
-                    memo.append(stack[-1])
+                elif code == 0x6A:  # LONG_BINGET
+                    push(memo[_U32(data, at)[0]])
+                    at += 4
                 elif code == 0x58:  # BINUNICODE
                     start = at + 4
                     at = start + _U32(data, at)[0]
@@ -187,9 +190,15 @@ class _Machine:
                 elif code == 0x51:  # BINPERSID
                     stack[-1] = Persistent(stack[-1])
                     self.references.append(stack[-1])
-                elif code == 0x6A:  # LONG_BINGET
-                    push(memo[_U32(data, at)[0]])
-                    at += 4
+                elif code == 0x62:  # BUILD
+                    state = pop()
+                    if type(stack[-1]) is not Call:
+                        raise TypeError("state is given to something that is not an object")
+                    stack[-1].state = state
+                elif code == 0x7D:  # EMPTY_DICT
+                    push(Pairs())
+                elif code == 0x75:  # SETITEMS
+                    self._put(self._marked(), True)
                 elif code == 0x71:  # BINPUT
                     memo.append(stack[-1]) if data[at] == len(memo) else self._remember(data[at])
                     at += 1
@@ -264,21 +273,14 @@ class _Machine:
         match chr(code):
             case "\x87":  # TUPLE3
                 push((pop(-3), pop(-2), pop()))
-            case "}":
-                push(Pairs())
             case "]" | "\x8f":  # EMPTY_LIST, EMPTY_SET
                 push([])
-            case "u" | "e" | "\x90":  # SETITEMS, APPENDS, ADDITEMS
-                self._put(self._marked(), code == ord("u"))
+            case "e" | "\x90":  # APPENDS, ADDITEMS
+                self._put(self._marked(), False)
             case "s":  # SETITEM
                 self._put([pop(-2), pop()], True)
             case "a":  # APPEND
                 self._put([pop()], False)
-            case "b":  # BUILD
-                state = pop()
-                if type(stack[-1]) is not Call:
-                    raise TypeError("state is given to something that is not an object")
-                stack[-1].state = state
             case "c":  # GLOBAL
                 push(self._global(_text(self._line()), _text(self._line())))
             case "\x93":  # STACK_GLOBAL

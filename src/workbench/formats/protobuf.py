@@ -27,6 +27,17 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     raise ValueError("a number has more than ten bytes")
 
 
+def sized_head(number: int, size: int) -> bytes:
+    """The tag and the length that come before a field of `size` bytes."""
+    head = bytearray()
+    for value in (number << 3 | _SIZED, size):
+        while value >= 128:
+            head.append(value & 127 | 128)
+            value >>= 7
+        head.append(value)
+    return bytes(head)
+
+
 def signed(value: int) -> int:
     """A varint as an int32 or int64 field means it."""
     return value - (value >> 63 << 64)

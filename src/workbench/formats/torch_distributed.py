@@ -3,6 +3,7 @@
 Every chunk is a small PyTorch file of its own, inside a `.distcp`. It is opened when its values are first read.
 """
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from workbench.core import layout, limits
@@ -12,6 +13,7 @@ from workbench.core.dtypes import Array, DType
 from workbench.core.errors import FormatError, NotFoundError, WorkbenchError
 from workbench.core.folders import Folder
 from workbench.core.sources import ByteSource, reading
+from workbench.core.stored import StoredArray
 from workbench.core.text import plural, shape_text, some
 from workbench.core.tiles import Box, Shape
 from workbench.formats import pickles, pytorch
@@ -37,22 +39,35 @@ class _Placed(NamedTuple):
     array: LazyArray
 
 
+class _Alike:
+    """Chunks of one length, shape and dtype. `head` is all that came before the values in one that was opened."""
+
+    head = b""
+
+
 class _Chunk(LazyArray):
     source: ByteSource
     _stored: LazyArray | None = None
 
-    def __init__(self, source: ByteSource, shape: Shape, dtype: DType) -> None:
-        self.source, self.shape, self.dtype = source, shape, dtype
+    def __init__(self, source: ByteSource, shape: Shape, dtype: DType, alike: _Alike) -> None:
+        self.source, self.shape, self.dtype, self._alike = source, shape, dtype, alike
 
     def _open(self) -> LazyArray:
+        """A chunk that starts as another did has the same pickle and byte order, so it is not parsed again."""
         with reading():
-            found = pytorch.tensors(_item(self.source, "chunk"))
+            if (head := self._alike.head) and self.source.head(len(head)) == head:
+                return StoredArray(self.source, len(head), self.shape, self.dtype)
+            file = _item(self.source, "chunk")
+            found = pytorch.tensors(file)
         if [(array.shape, array.dtype) for array in found] != [(self.shape, self.dtype)]:
             raise FormatError(
                 f"{self.source.name} should hold one {self.dtype} tensor of shape {shape_text(self.shape)}, and does "
                 f"not. It and {_INDEX} come from different saves: copy the whole folder again."
             )
-        return found[0]
+        array = found[0]
+        if type(array) is StoredArray and array.is_plain and array.source is self.source:
+            self._alike.head = file.head[: array.offset] if array.offset <= len(file.head) else b""
+        return array
 
     def read(self, box: Box) -> Array:
         self._stored = self._stored or self._open()
@@ -120,6 +135,7 @@ class _Reader:
         limits.enforce(len(names), limits.SHARDS, "shards", folder.name)
         self.sources = dict(zip(names, in_parallel(folder.find, names, folder.remote), strict=True))
         self.lost: dict[str, list[str]] = {}
+        self.alike: dict[tuple[int, Shape, DType], _Alike] = defaultdict(_Alike)
 
     def _spend(self, steps: int) -> None:
         """Parts of a pickle can be shared, so work is not bounded by its size unless it is counted."""
@@ -187,7 +203,8 @@ class _Reader:
                 if not len(corner) == len(sizes) == len(shape):
                     raise ValueError(f"a chunk of {name:.200} has the wrong number of axes")
                 if 0 not in sizes:
-                    chunks.append(_Placed(corner, _Chunk(self._window(name, corner), sizes, dtype)))
+                    window = self._window(name, corner)
+                    chunks.append(_Placed(corner, _Chunk(window, sizes, dtype, self.alike[window.size, sizes, dtype])))
                     files.add(self.places[name, corner].file)
             array = zeros(shape, dtype) if 0 in shape else _assemble(chunks, (0,) * len(shape), shape, 0)
         except Lost as error:

@@ -88,7 +88,12 @@ def sizes_of(value: Any) -> Shape:
 
 
 def shape_of(value: Any) -> Shape:
-    if not npy.is_shape(shape := sizes_of(value)):
+    return _in_range(sizes_of(value))
+
+
+@lru_cache(maxsize=4096)
+def _in_range(shape: Shape) -> Shape:
+    if not npy.is_shape(shape):
         raise ValueError("a size or stride is negative or too large")
     return shape
 

@@ -46,7 +46,7 @@ class Archive:
         self, source: ByteSource, members: dict[str, Member], damage: str = "", comment: bytes = b"", trailing: int = 0
     ) -> None:
         self.source, self.members, self.damage, self.comment, self.trailing = source, members, damage, comment, trailing
-        self._headers = Buffer(source)  # near ones share one read
+        self.buffer = Buffer(source)  # near headers share one read
 
     def warnings(self, file: File) -> list[Finding]:
         message = (
@@ -59,7 +59,7 @@ class Archive:
         """A source that holds a member's bytes, their offset in it, and how many of them the archive has."""
         header, size, packed_size, method, flags, crc = self.members[name]
         source = self.source
-        start = None if source.remote else _data_start(*self._headers.around(header, _LOCAL_HEADER.size), header)
+        start = None if source.remote else _data_start(*self.buffer.around(header, _LOCAL_HEADER.size), header)
         if start and method == _STORED and not flags & _ENCRYPTED:
             return source, start, max(0, min(size, packed_size, source.size - start))
         where = f"{printable(name, 200)} in {source.name}"
