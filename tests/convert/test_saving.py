@@ -19,6 +19,8 @@ from safetensors.numpy import load_file, save_file
 import workbench as wb
 from tests import needs
 from workbench.convert import streaming
+from workbench.convert.save_target import resolve_target
+from workbench.convert.saving import plan_save
 from workbench.core.errors import ArgumentError, ExistsError, UnreadableError
 
 PLAIN = ["bool", "uint8", "int16", "int32", "uint64", "float16", "float32", "float64", "complex64"]
@@ -241,6 +243,8 @@ KILLED_SAVES = """
 import itertools, os, resource, shutil, signal, sys
 import numpy as np, workbench as wb
 from workbench.convert import streaming
+from workbench.convert.save_target import resolve_target
+from workbench.convert.saving import plan_save
 
 root = sys.argv[1]
 new = wb.open(f"{root}/new")
@@ -309,3 +313,27 @@ def test_memory_does_not_grow_with_a_transposed_tensor(tmp_path, monkeypatch):
     tracemalloc.stop()
     (tmp_path / "out.npy").unlink()
     assert saved["out"].shape == (8192, 4096) and peak < 48 << 20
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.npy", "model.gguf", "a-00001-of-00002.gguf"])
+def test_the_store_that_a_save_returns_is_the_one_that_opening_gives(tmp_path, name):
+    (tmp_path / "config.json").write_text('{"hidden_size": 64}')
+    saved, opened = wb.open(weights(count=1)).save(tmp_path / name), wb.open(tmp_path / name)
+    assert saved.table.equals(opened.table) and saved.stats().equals(opened.stats())
+    assert saved.config == opened.config and saved.checkpoint.findings == opened.checkpoint.findings
+    with pytest.raises(ExistsError, match="never written over"):
+        saved.save(tmp_path / name, overwrite=True)
+
+
+def test_a_file_that_is_replaced_just_after_a_save_is_listed_afresh(tmp_path):
+    plan = plan_save(wb.open(weights()).checkpoint, resolve_target(tmp_path / "a.npz", None), None)
+    plan.write()
+    wb.open({"other": np.ones(3)}).save(tmp_path / "a.npz", overwrite=True)
+    assert plan.open_written().listing.names.tolist() == ["other"]
+
+
+def test_small_tensors_that_lie_apart_in_both_files_keep_their_values(tmp_path):
+    arrays = {f"w{n}": np.arange(8 + n, dtype="f4") + n for n in range(9)}
+    save_file(arrays, tmp_path / "in.safetensors")
+    wb.open(tmp_path / "in.safetensors").cast({"w3": "float16", "w7": "float64"}).save(tmp_path / "out.safetensors")
+    np.testing.assert_equal(load_file(tmp_path / "out.safetensors"), arrays)

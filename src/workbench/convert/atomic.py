@@ -65,9 +65,9 @@ def check_targets(paths: Iterable[Path], sources: Iterable[ByteSource], overwrit
     if not present:
         return
     origins = (source.origin for source in sources)
-    read = {_identity(origin.path) for origin in origins if isinstance(origin, FileSource)} - {None}
+    read = {identity(origin.path) for origin in origins if isinstance(origin, FileSource)} - {None}
     for path in present:
-        if _identity(path) in read:
+        if identity(path) in read:
             raise ExistsError(
                 f"{path} is one of the files being read, and a source is never written over, even with "
                 "overwrite=True. Save under another name, or to another folder."
@@ -82,7 +82,7 @@ def check_targets(paths: Iterable[Path], sources: Iterable[ByteSource], overwrit
         )
 
 
-def _identity(path: Path) -> object:
+def identity(path: Path) -> object:
     """What all the names of one file have in common, through links of either kind."""
     try:
         status = os.stat(path)

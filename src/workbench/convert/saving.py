@@ -22,7 +22,7 @@ from workbench.core.scan import ExecutorLike
 from workbench.core.sources import ByteSource, FileSource
 from workbench.core.text import plural, some
 from workbench.formats.base import File
-from workbench.formats.files import open_file
+from workbench.formats.files import SHARD, STANDARD_STEMS, open_file, stem_of, with_config
 from workbench.formats.gguf_writer import GgufWriter
 from workbench.formats.model_folder import open_folder
 from workbench.formats.numpy_writer import HeaderlessWriter
@@ -48,6 +48,7 @@ class SavePlan:
     stale: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     moved: dict[str, str] = field(default_factory=dict)  # the new name of each file of an earlier model that is kept
+    _validated: tuple[Checkpoint, object] | None = None  # a lone file, as it was read before its rename
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +76,9 @@ class SavePlan:
                 executor,
             )
             for name, writer in self.writers.items():
-                writer.finish(staging / name, self.files[name], executor)
+                found = writer.finish(staging / name, self.files[name], executor)
+                if found and len(names) == 1 and not found.findings and not SHARD.fullmatch(name):
+                    self._validated = found, atomic.identity(staging / name)
         if self.moved:
             warn(self.moved_note())
 
@@ -92,7 +95,22 @@ class SavePlan:
             source, tensors = FileSource(self.target.path), layout.tensors
             listing = Listing.stored(source, [Path(name).stem], [tensors.shapes[0]], [tensors.dtypes[0]], [0], name)
             return Checkpoint(listing, HeaderlessWriter.name, folder=folder)
-        return open_folder(folder) if name == side_files.PIPELINE_INDEX else open_file(File.inside(folder, name))
+        if name == side_files.PIPELINE_INDEX:
+            return open_folder(folder)
+        file = File.inside(folder, name)
+        return self._already_listed(file) or open_file(file)
+
+    def _already_listed(self, file: File) -> Checkpoint | None:
+        """What validation read, at its new place, unless another save has replaced the file meanwhile."""
+        if self._validated is None:
+            return None
+        found, identity = self._validated
+        is_same = identity == atomic.identity(self.target.folder / file.name)
+        if not is_same or not all(type(place) is FileSource for place in found.listing.places):
+            return None
+        listing = replace(found.listing, places=repeated(file.source, len(found.listing)))
+        checkpoint = replace(found, listing=listing, folder=file.folder)
+        return with_config(checkpoint) if stem_of(file.name) in STANDARD_STEMS else checkpoint
 
     def add_side_files(
         self, part: Checkpoint, prefix: str, files: Mapping[str, bytes], sources: list[ByteSource]

@@ -142,10 +142,15 @@ class _Batch(NamedTuple):
         return cls(path, pack.starts[order], pack.stops[order], offsets[rows], listing.nbytes[rows], cast, names)
 
     def write(self, array: LazyArray, box: Box) -> None:
-        ends = np.cumsum(self.nbytes)
-        first = np.flatnonzero(np.concatenate([[True], self.offsets[1:] != (self.offsets + self.nbytes)[:-1]]))
-        cuts = [*(ends - self.nbytes)[first].tolist(), int(ends[-1])]
-        _write_runs(self.path, self._encoded(array, box), self.offsets[first].tolist(), cuts)
+        apart = self.offsets[1:] != (self.offsets + self.nbytes)[:-1]
+        scattered = self.starts[1:] != self.stops[:-1]
+        if self.cast is None and not (scattered & ~apart).any():  # joining them first would save no write
+            data, starts = array.encoded(box), array.dtype.nbytes(self.starts)
+        else:
+            data, starts = self._encoded(array, box), np.cumsum(self.nbytes) - self.nbytes
+        first = np.flatnonzero(np.concatenate([[True], apart]))
+        lengths = np.add.reduceat(self.nbytes, first)
+        _write_runs(self.path, data, self.offsets[first].tolist(), starts[first].tolist(), lengths.tolist())
 
     def _encoded(self, array: LazyArray, box: Box) -> Array:
         if self.cast is None:
@@ -170,7 +175,8 @@ class _Whole(NamedTuple):
         data = array.encoded(box) if self.strip is None else dtype.to_bytes(_turned(array, box, self.strip))
         starts, length = tiles.run_starts(box, array.shape)
         offsets = (self.offset + dtype.nbytes(np.array(starts))).tolist()
-        _write_runs(self.path, data, offsets, range(0, data.size + 1, dtype.nbytes(length)))
+        nbytes = dtype.nbytes(length)
+        _write_runs(self.path, data, offsets, range(0, data.size, nbytes), [nbytes] * len(offsets))
 
 
 def _array_job(array: LazyArray, path: str, offset: int) -> Job:
@@ -251,11 +257,12 @@ def _write_block(job: Job, box: Box) -> bool:
     return True
 
 
-def _write_runs(path: str, data: Array, offsets: Sequence[int], cuts: Sequence[int]) -> None:
-    """Write `data[cuts[i]:cuts[i + 1]]` at `offsets[i]`. The file is not created, so a late task leaves nothing."""
+def _write_runs(path: str, data: Array, offsets: Sequence[int], starts: Sequence[int], lengths: Sequence[int]) -> None:
+    """Write each run of `data` at its offset. The file is not created, so a late task leaves nothing."""
     view = data.data
     with io.FileIO(path, "r+") as file:
-        for offset, start, stop in zip(offsets, cuts[:-1], cuts[1:], strict=True):
+        for offset, start, length in zip(offsets, starts, lengths, strict=True):
+            stop = start + length
             while start < stop:
                 count = _write_at(file, view[start:stop], offset)
                 start, offset = start + count, offset + count

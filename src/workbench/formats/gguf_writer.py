@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from workbench.core import dtypes
+from workbench.core.arrays import LazyArray
 from workbench.core.dtypes import DType
 from workbench.core.listing import Listing
 from workbench.core.text import some
@@ -92,10 +92,10 @@ class GgufWriter(Writer):
         fields = {}
         if any(dtype.kind == "block" for dtype in set(listing.dtypes)) and "general.quantization_version" not in stated:
             fields["general.quantization_version"] = number_field(gguf.GGML_QUANT_VERSION, "uint32")
-        weights = pd.Series(listing.params).groupby(listing.dtype_names).sum()
-        main = dtypes.get(weights.idxmax()).gguf
+        kinds = sorted(set(listing.dtypes), key=lambda dtype: dtype.name)
+        main = max(kinds, key=lambda dtype: listing.params[listing.dtypes == dtype].sum()).gguf
         file_type = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(str(main), f"MOSTLY_{main}")
-        was_edited = any(listing.array(row).parts for row in range(len(listing)))
+        was_edited = any(isinstance(place, LazyArray) and place.parts for place in listing.places)
         if was_edited and file_type in gguf.LlamaFileType.__members__:
             fields[_FILE_TYPE] = number_field(int(gguf.LlamaFileType[file_type]), "uint32")
         return fields

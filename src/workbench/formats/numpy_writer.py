@@ -11,6 +11,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from workbench.core import dtypes
+from workbench.core.checkpoint import Checkpoint
 from workbench.core.dtypes import DType
 from workbench.core.errors import ArgumentError, warn
 from workbench.core.listing import Listing
@@ -106,7 +107,7 @@ class NpzWriter(Writer):
         sizes = heads + listing.nbytes
         return [Layout(int(sizes.sum()), [], listing, starts_of(sizes) + heads)]
 
-    def finish(self, path: Path, layout: Layout, executor: ExecutorLike) -> None:
+    def finish(self, path: Path, layout: Layout, executor: ExecutorLike) -> Checkpoint | None:
         """The headers come last, since they hold checksums of what was written."""
         members = self._members
         starts = [int(offset) - len(head) for offset, (_, head) in zip(layout.offsets, members, strict=True)]
@@ -123,7 +124,7 @@ class NpzWriter(Writer):
                 for note in (notes := self.notes()):
                     warn(note)
                 archive.comment = b"" if notes else self._comment()
-        super().finish(path, layout, executor)
+        return super().finish(path, layout, executor)
 
 
 def _members(listing: Listing) -> list[tuple[zipfile.ZipInfo, bytes]]:

@@ -57,8 +57,8 @@ class Writer(ABC):
         """What the format will not keep, for the preview."""
         return []
 
-    def finish(self, path: Path, layout: Layout, executor: ExecutorLike) -> None:
-        """Complete a file whose tensors are written, and raise unless it reads back as planned."""
+    def finish(self, path: Path, layout: Layout, executor: ExecutorLike) -> Checkpoint | None:
+        """Complete a file whose tensors are written, and raise unless it reads back as planned. Give what was read."""
         found = read_file(File(FileSource(path), path.name))
         expected, written = (
             dict(zip(listing.names, zip(listing.shapes, listing.dtypes, strict=True), strict=True))
@@ -67,6 +67,7 @@ class Writer(ABC):
         if found.damage or written != expected:
             odd = next((name for name in expected if written.get(name) != expected[name]), None)
             raise invalid(path, found.damage[0].message if found.damage else f"{odd!r} is not listed as it should be")
+        return found
 
 
 def invalid(path: Path, why: object) -> FormatError:

@@ -171,7 +171,7 @@ class Adapter:
         plan, _ = plan_save(self._lora.with_scale(scale), path, Request(format, dtype, base, permute, architecture))
         plan.write(overwrite, executor)
         weights = plan.target.folder / next(iter(plan.writers))
-        written = open_lora(weights, None, {})
+        written = open_lora(weights if plan.target.is_folder else plan.open_written(), None, {})
         return Adapter(replace(written, checkpoint=replace(written.checkpoint, name=os.fspath(path))))
 
     def preview(

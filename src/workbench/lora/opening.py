@@ -65,6 +65,8 @@ def open_lora(source: Any, scale: float | None, options: Mapping[str, Any]) -> L
 
 
 def _checkpoint(source: Any, options: Mapping[str, Any]) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        return source
     if not isinstance(source, str | os.PathLike):
         return store.open(source, storage_options=options).checkpoint
     found = locate(source, options)
