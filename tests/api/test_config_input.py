@@ -12,7 +12,6 @@ from workbench.axera.settings import flat_config
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.listing import Listing
 from workbench.formats.opening import config_of
-from workbench.lora.saving import open_base
 
 CONFIG = dict(wb.example().config)
 
@@ -42,7 +41,7 @@ def test_each_call_takes_them(root):
     with serve(root) as server:
         assert wb.diagnose(store, f"{server.url}/shapes.json").table.empty
         for given in (f"{server.url}/llama.json", root / "llama.cfg", root / "bare"):
-            assert flat_config(given) == open_base(given).config == CONFIG
+            assert flat_config(given) == open_model(given).config == CONFIG
     with pytest.raises(wb.WorkbenchError, match="is no config"):
         wb.axera.reference(store, config=root / "whole/model.safetensors.index.json")
 
