@@ -46,9 +46,9 @@ def _rank(name: str) -> int | None:
 
 def token_tables(checkpoint: Checkpoint) -> list[str]:
     """Every matrix with the name of a token table, the main one first."""
-    found = []
-    for name, shape in _matrices(checkpoint).items():
-        if ("emb" in name or "wte" in name or "shared" in name) and (rank := _rank(name)) is not None:
+    found, listing = [], checkpoint.listing
+    for name in [name for name in listing.names.tolist() if "emb" in name or "wte" in name or "shared" in name]:
+        if len(shape := listing.shapes[listing.rows[name]]) == 2 and (rank := _rank(name)) is not None:
             aside = bool(_TRAINING_STATE.search(name)), rank >= _VAGUE, bool(_SIDE_MODEL.search(name))
             found.append((aside, rank, -shape[0], len(name), name))
     return [entry[-1] for entry in sorted(found)]

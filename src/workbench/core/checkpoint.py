@@ -12,6 +12,12 @@ from workbench.core.text import printable
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+_STYLE = (
+    "<style>.wb-findings table.dataframe :is(td, th) { text-align: left; vertical-align: top } "
+    ".wb-whole table.dataframe th:first-child { display: none } "
+    ".wb-whole table.dataframe td:nth-of-type(2) { overflow-wrap: anywhere; min-width: 9em } "
+    ".wb-whole table.dataframe td:nth-of-type(3) { width: 60% }</style>"
+)
 
 
 class Finding(NamedTuple):
@@ -67,9 +73,9 @@ class Findings(pd.DataFrame):
     def _repr_html_(self) -> str | None:
         with pd.option_context("display.max_colwidth", 1200, "display.html.use_mathjax", False):
             table = super()._repr_html_()  # type: ignore[misc]
-        style = "<style>.wb-findings table.dataframe :is(td, th) { text-align: left; vertical-align: top }</style>"
+        own = " wb-whole" * (tuple(self.columns) == Finding._fields and self.index.names == [None])
         body = "No findings." if self.empty else table
-        return table and f'<div class="wb-findings tex2jax_ignore mathjax_ignore">{style}{body}</div>'
+        return table and f'<div class="wb-findings{own} tex2jax_ignore mathjax_ignore">{_STYLE}{body}</div>'
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
