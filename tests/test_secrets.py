@@ -13,7 +13,7 @@ import workbench as wb
 from tests.server import serve
 from workbench.cli import main
 from workbench.core.errors import warn
-from workbench.core.text import public_message, public_url
+from workbench.core.text import public_message, public_url, some
 
 SECRET = "s3" + "cr3t"  # in two parts, since tracebacks quote this file
 
@@ -44,6 +44,21 @@ def test_what_is_left_of_a_url(given, shown):
     assert public_url(given) == shown
     if " " not in given:
         assert public_message(f"Is it {given!r}?") == f"Is it {shown!r}?"
+
+
+@pytest.mark.parametrize("login", ["me:ZZZZ", "ZZZZ", "me:99ZZ", "me:ZZ/ZZ", "me:ZZ@ZZ", "me:ZZ'ZZ!Z"])
+@pytest.mark.parametrize("form", [str, Path, lambda url: [url], "zip://a.bin::{}".format])
+def test_a_quote_that_is_cut_anywhere(login, form):
+    quote = repr(form(f"https://{login}@host:80/a.bin?sig=ZZ"))
+    for width in range(len(quote)):
+        shown = public_message(f"Give a number, not {quote[:width]}. Try again.")
+        assert "Z" not in shown and "9" not in shown and shown.endswith(". Try again.")
+
+
+def test_a_cut_quote_keeps_what_is_no_secret():
+    for message in ("Not 'https://host:80/a.b.", "Not 'https://host'.", "Not 'hf://org/my model', or \"s3://bucket\"."):
+        assert public_message(message) == message
+    assert some([f"https://me:{SECRET * 50}@host/{'a' * 150}"]).startswith("https://host/a")
 
 
 CALLS = {

@@ -8,6 +8,10 @@ from itertools import islice
 _PASSWORD = re.compile(r"(\w\w:/+)[^/:?@]*:(?![:/\\]|\d+[/?])[^@]*@(?:[^/?]*@)?")
 _USER = re.compile(r"(https?:/+)[^/?]*@", re.I)  # often a token
 _QUERY = re.compile(r"(https?:/[^?]*)\?.*", re.I | re.S)
+# A quote that was cut short before a URL's path, so that no "@" shows where its password or token ends.
+_CUT_LOGIN = re.compile(
+    r"""(['"])((?:\w+://[^\s'"]*::)?\w\w+:/++)(?!\S*\1)(?:[^\s/]*?|[^\s/:@]*:(?!\d+/)[^\s@]*?)(?=[.,)]?(?!\S))"""
+)
 _URL_IN_TEXT = re.compile(r"\b\w\w+:/\S*[\w=@]")
 
 
@@ -89,7 +93,9 @@ def public_message(text: str) -> str:
     >>> public_message("403, url='https://example.org/a.zip?signature=1'. Try again.")
     "403, url='https://example.org/a.zip'. Try again."
     """
-    return _URL_IN_TEXT.sub(lambda url: public_url(url[0]), text) if ":/" in text else text
+    if ":/" not in text:
+        return text
+    return _URL_IN_TEXT.sub(lambda url: public_url(url[0]), _CUT_LOGIN.sub(r"\1\2…", text))
 
 
 def some(names: Iterable[object], most: int = 5) -> str:
@@ -99,6 +105,6 @@ def some(names: Iterable[object], most: int = 5) -> str:
     'a, b and 1 more'
     """
     rest = iter(names)
-    shown = ", ".join(printable(str(name), 200) for name in islice(rest, most))
+    shown = ", ".join(printable(public_message(str(name)), 200) for name in islice(rest, most))
     more = sum(1 for _ in rest)
     return f"{shown} and {more:,} more" if more else shown
