@@ -95,6 +95,22 @@ def test_any_array_agrees_with_float64(array):
     assert_matches_float64(wb.open({"x": array.T}).stats().loc["x"], array)
 
 
+def test_few_distinct_values_do_not_pile_up_rounding():
+    scales = np.linspace(1, 2, 100, dtype=np.float32)
+    arrays = {f"mask{scale}": np.resize(np.float32([scale, 0]), 2048) for scale in scales}
+    arrays |= {f"spike{scale}": np.r_[np.ones(16), np.full(1008, scale / 5000)].astype(np.float32) for scale in scales}
+    for name, row in wb.open(arrays).stats().to_dict("index").items():
+        assert_matches_float64(row, arrays[name])
+
+
+def test_bytes_between_complex_tensors_raise_no_warning(tmp_path):
+    between = np.full(2, 0x7F800001, np.uint32)  # as floats, signalling NaNs
+    arrays = {"a": np.complex64([3 + 4j]), "b": between.view(np.complex64), "c": np.complex64([2])}
+    save_file(arrays, tmp_path / "x.safetensors")
+    with np.errstate(all="raise"):
+        assert wb.open(tmp_path / "x.safetensors").drop("b").stats()["max"].tolist() == [5, 2]
+
+
 def test_every_float16_pattern():
     array = np.arange(65536, dtype=np.uint16).view(np.float16)
     assert_matches_float64(wb.open({"x": array})["x"].stats(), array)

@@ -65,6 +65,12 @@ def test_any_pair_agrees_with_float64(data):
     assert_matches_float64(row_of(a, np.asarray(b, order="F")), a, b)
 
 
+def test_small_values_after_large_ones_are_not_rounded_away():
+    a = np.r_[np.ones(16), np.full(1008, 2.4e-4)].astype(np.float32)
+    b = a * np.float32(2.02)
+    assert_matches_float64(row_of(a, b), a, b)
+
+
 def test_one_bit_in_a_million_is_seen():
     a = BASE.astype(np.float32)
     b = a.copy()

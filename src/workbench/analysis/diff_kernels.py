@@ -26,7 +26,7 @@ from workbench.core.vectors import (
     total,
 )
 
-_RUN = 1024  # summed in float32, as in the statistics
+_RUN, _PART = 1024, 256  # summed in float32, as in the statistics
 _MOST_IMBALANCE = 9  # between the two sides' sums of squares
 _SMALLEST, _LARGEST = 1e-24, 1e36  # sums of squares that float32 keeps well
 
@@ -41,16 +41,19 @@ def quick_diff(a: Array, b: Array, starts_a: Array, starts_b: Array, counts: Arr
         aa, bb, gaps, widest, peak, differing = 0.0, 0.0, 0.0, 0.0, np.float32(0), count
         for first in range(0, end, _RUN):
             run_aa, run_bb, run_gaps, run_peaks, equal = zero, zero, zero, zero, no_counts()
-            for i in range(first, first + _RUN if first + _RUN < end else end, LANES):
-                prefetch(a, at_a + i + _RUN)
-                prefetch(b, at_b + i + _RUN)
-                if is_bfloat16(a) & is_bfloat16(b):
-                    xs, ys = shuffled(a, at_a + i), shuffled(b, at_b + i)
-                else:
-                    xs, ys = floats(a, at_a + i), floats(b, at_b + i)
-                apart = ys - xs
-                run_aa, run_bb, run_gaps = run_aa + xs * xs, run_bb + ys * ys, run_gaps + apart * apart
-                run_peaks, equal = higher(run_peaks, magnitudes(apart)), count_equal(equal, xs, ys)
+            for part in range(first, first + _RUN if first + _RUN < end else end, _PART):
+                part_aa, part_bb, part_gaps = zero, zero, zero
+                for i in range(part, part + _PART if part + _PART < end else end, LANES):
+                    prefetch(a, at_a + i + _RUN)
+                    prefetch(b, at_b + i + _RUN)
+                    if is_bfloat16(a) & is_bfloat16(b):
+                        xs, ys = shuffled(a, at_a + i), shuffled(b, at_b + i)
+                    else:
+                        xs, ys = floats(a, at_a + i), floats(b, at_b + i)
+                    apart = ys - xs
+                    part_aa, part_bb, part_gaps = part_aa + xs * xs, part_bb + ys * ys, part_gaps + apart * apart
+                    run_peaks, equal = higher(run_peaks, magnitudes(apart)), count_equal(equal, xs, ys)
+                run_aa, run_bb, run_gaps = run_aa + part_aa, run_bb + part_bb, run_gaps + part_gaps
             aa, bb, gaps = aa + total(run_aa), bb + total(run_bb), gaps + total(run_gaps)
             if not aa + bb < _LARGEST:
                 break

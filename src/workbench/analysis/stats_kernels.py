@@ -26,8 +26,9 @@ from workbench.core.vectors import (
     total,
 )
 
-# Runs this short are summed in float32 to within 1e-6; their sums are added in float64.
-_RUN = 1024
+# A run is summed in float32, and the runs in float64. Equal values round the same way at each addition, so to stay
+# within 1e-6 a run is summed in parts.
+_RUN, _PART = 1024, 256
 # Outside this range of magnitudes, float32 squares would overflow or lose bits.
 _SMALLEST, _LARGEST = 1e-12, 1e15
 
@@ -47,13 +48,16 @@ def quick_stats(data: Array, starts: Array, stops: Array, out: Array) -> Any:
             lows, highs, shifts = each(np.inf), each(-np.inf), each(shift)
             for first in range(start, end, _RUN):
                 run_sums, run_squares, run_zeros = zero, zero, no_counts()
-                for i in range(first, first + _RUN if first + _RUN < end else end, LANES):
-                    prefetch(data, i + _RUN)
-                    values = shuffled(data, i)
-                    lows, highs = lower(lows, values), higher(highs, values)
-                    run_zeros = count_equal(run_zeros, values, zero)
-                    values = values - shifts
-                    run_sums, run_squares = run_sums + values, run_squares + values * values
+                for part in range(first, first + _RUN if first + _RUN < end else end, _PART):
+                    part_sums, part_squares = zero, zero
+                    for i in range(part, part + _PART if part + _PART < end else end, LANES):
+                        prefetch(data, i + _RUN)
+                        values = shuffled(data, i)
+                        lows, highs = lower(lows, values), higher(highs, values)
+                        run_zeros = count_equal(run_zeros, values, zero)
+                        values = values - shifts
+                        part_sums, part_squares = part_sums + values, part_squares + values * values
+                    run_sums, run_squares = run_sums + part_sums, run_squares + part_squares
                 sums, squares, zeros = sums + total(run_sums), squares + total(run_squares), zeros + counted(run_zeros)
             for i in range(end, stop):
                 value = to_float(data[i])

@@ -73,7 +73,7 @@ class Store(Viewing, Editing, Saving):
         return self._derive(loading.snapshot(self.checkpoint.listing), opened=None)
 
     def to_numpy(self, raw: bool = False) -> dict[str, Array]:
-        """A dict of new arrays, each as `Tensor.numpy` gives it."""
+        """A dict of new arrays, each as `Tensor.numpy` gives it. Tied tensors share one."""
         return loading.load_all(self.checkpoint, not raw, loading.as_numpy)
 
     def to_torch(self) -> dict[str, Any]:

@@ -132,7 +132,8 @@ def kernel_input(block: Array, dtype: DType) -> Array:
         data = np.empty(block.shape, np.float32)
         look_up(dtype.code_values, block.reshape(-1), data.reshape(-1))
     elif dtype.kind == "complex":
-        data = np.asarray(np.hypot(block.real, block.imag, dtype=np.float64))
+        with np.errstate(all="ignore"):  # a pack also holds whatever lies between its tensors
+            data = np.asarray(np.hypot(block.real, block.imag, dtype=np.float64))
     else:
         narrow = block.dtype == np.float32 or block.itemsize <= 2
         data = block.astype(np.float32 if narrow else np.float64, copy=False)
