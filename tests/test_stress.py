@@ -1,10 +1,15 @@
 """Files that change under a scan, interrupts, threads, and what is left behind."""
 
 import gc
+import inspect
+import itertools
+import operator
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +22,8 @@ from safetensors.numpy import save_file
 
 import workbench as wb
 from tests.server import serve
-from workbench.core import sources
+from workbench.core import scan, sources
+from workbench.core.arrays import MemoryArray
 
 ARRAYS = {
     name: np.random.default_rng(seed).standard_normal((3000, 1024), np.float32)
@@ -109,6 +115,49 @@ def test_every_long_call_stops_on_an_interrupt(path, monkeypatch, call):
         LONG_CALLS[call](store, path.parent / "out")
     assert not list((path.parent / "out").iterdir())
     assert store.stats()["max"].tolist() == [array.max() for array in ARRAYS.values()]
+
+
+def interrupted_everywhere(call):
+    """Interrupt `call` at each place in turn where Python looks for signals. Tracebacks are kept, as by a notebook."""
+
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            # Python's own Thread.start cannot be made safe, and an exception in a WeakSet's callback is only printed.
+            callers = (caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))
+            if {"start", "_remove"}.isdisjoint(callers) and next(left) == 0:
+                raise KeyboardInterrupt
+
+    for places in itertools.count():
+        left = itertools.count(places, -1)
+        try:
+            sys.setprofile(interrupt)
+            call()
+            sys.setprofile(None)
+        except KeyboardInterrupt as error:
+            yield error
+        else:
+            assert places > 20
+            return
+
+
+def test_no_interrupt_leaves_a_thread_waiting(monkeypatch):
+    monkeypatch.setattr(scan, "usable_cores", lambda: 3)
+    jobs = [scan.Job((MemoryArray(np.empty(1 << 20, np.float32)),))] * 2
+    with nothing_left_behind():
+        kept = list(interrupted_everywhere(lambda: scan.scan(jobs, lambda job, box: 1, operator.add)))
+    assert kept and scan.scan(jobs, lambda job, box: 1, operator.add) == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # a file that was being opened or closed just then
+def test_no_interrupt_hides_a_later_change_to_the_file(tmp_path):
+    path = tmp_path / "values.bin"
+    path.write_bytes(bytes(8))
+    source, stamp = sources.FileSource(path), path.stat().st_mtime_ns
+    for _error in interrupted_everywhere(lambda: source.read_runs([0, 4], 2)):
+        os.utime(path, ns=(0, 0))
+        with pytest.raises(wb.WorkbenchError, match="Reopen"):
+            source.read(0, 2)
+        os.utime(path, ns=(0, stamp))
 
 
 @pytest.mark.parametrize("remote", [False, True])

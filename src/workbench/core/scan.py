@@ -4,10 +4,11 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from concurrent.futures import wait as wait_for
 from contextlib import ExitStack
 from functools import partial, reduce
+from queue import Empty
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from workbench.core.dtypes import Array
 from workbench.core.errors import ArgumentError
 from workbench.core.progress import Progress
 from workbench.core.sources import reading, unless_stopped
+from workbench.core.threads import Outcome, Threads
 from workbench.core.tiles import Box, Shape
 
 Partial = TypeVar("Partial")
@@ -30,7 +32,8 @@ _MOST_TASKS = 2000  # few enough for a cluster's scheduler
 _JOB_BYTES = 64 << 10  # the cost of starting a job, as bytes that could be scanned meanwhile
 _MOST_THREADS = 16  # beyond this the GIL is the limit, and memory would pass its bound
 _REMOTE_THREADS = 8
-_SETTLE_SECONDS = 3
+_SETTLE_SECONDS = 3  # tasks that still run after an error might write to a file that the caller is about to remove
+_WAKE_SECONDS = 0.2  # to show progress, and to let Ctrl-C through on Windows
 
 # glibc keeps freed memory only up to twice the largest block that it has seen freed. This one, never touched,
 # lets each thread keep a few blocks, which would otherwise be handed back and faulted in again for every task.
@@ -150,7 +153,11 @@ def scan_pieces(
     may_stall = remote or any(source.sequential for found in sources for source in found)
     results: list[Any] = [None] * len(jobs)
     with Progress(label, total) as progress, ExitStack() as cleanup:
-        for parts in _run(tasks(), executor, threads, may_stall, progress, cleanup):
+        if executor is None:
+            finished = _run_here(tasks(), threads, may_stall, progress, cleanup)
+        else:
+            finished = _run_on(executor, tasks(), progress, cleanup)
+        for parts in finished:
             for number, part in parts:
                 results[number] = part if results[number] is None else merge(results[number], part)
     return results
@@ -163,57 +170,65 @@ def block_tile(arrays: tuple[LazyArray, ...], nbytes: int) -> Shape:
     return arrays[0].tile(values) if len(arrays) == 1 else shared_tile(arrays, values)
 
 
-def _run(
-    tasks: Iterator[_Task[Partial]],
-    executor: ExecutorLike,
-    threads: int,
-    may_stall: bool,
-    progress: Progress,
-    cleanup: ExitStack,
+def _run_here(
+    tasks: Iterator[_Task[Partial]], count: int, may_stall: bool, progress: Progress, cleanup: ExitStack
 ) -> Iterator[list[tuple[int, Partial]]]:
     """Each task's results, in order. Only a few tasks are in flight, so finished ones cannot pile up.
 
-    The caller is one of the default threads, since waking it for each result would hold up the others. Where a task
+    The caller is one of the `count` threads, since waking it for each result would hold up the others. Where a task
     may stall it only waits, so that it can show progress.
     """
-    stop, helps = None, executor is None and not may_stall
-    if helps and threads == 1:
+    if count == 1 and not may_stall:
         for task in tasks:
             yield task.run()
             progress.advance(task.nbytes)
         return
-    if executor is None:
-        executor, stop, window = ThreadPoolExecutor(threads - helps, "workbench"), threading.Event(), 3 * threads
-    else:
-        executor, window = _as_executor(executor)
-
-    waiting: deque[tuple[Future[list[tuple[int, Partial]]], _Task[Partial]]] = deque()
-
-    @cleanup.callback
-    def settle() -> None:
-        # Tasks that still run might write to a file that the caller is about to remove.
-        if stop:
-            stop.set()
-        running = wait_for([future for future, _ in waiting if not future.cancel()], _SETTLE_SECONDS).not_done
-        if stop:  # a thread that waits on a stalled server ends by itself
-            executor.shutdown(wait=not running, cancel_futures=True)
+    threads = Threads(count if may_stall else count - 1)
+    cleanup.callback(threads.stop, _SETTLE_SECONDS)
+    waiting: deque[tuple[Outcome, int]] = deque()
 
     def oldest() -> list[tuple[int, Partial]]:
-        for place, (future, task) in enumerate(list(waiting) if helps else ()):
-            if waiting[0][0].done():
+        outcome, nbytes = waiting.popleft()
+        if not may_stall:
+            threads.help_until(outcome)
+        while True:
+            try:
+                result: list[tuple[int, Partial]] | BaseException = outcome.get(timeout=_WAKE_SECONDS)
                 break
-            if future.cancel():
-                waiting[place] = Future(), task
-                waiting[place][0].set_result(task.run())
-        future, task = waiting[0]
-        while not future.done() and not wait_for([future], timeout=0.2).done:  # lets Ctrl-C through on Windows
+            except Empty:
+                progress.advance(0)
+        if isinstance(result, BaseException):
+            raise result
+        progress.advance(nbytes)
+        return result
+
+    for task in tasks:
+        waiting.append((threads.submit(task.run), task.nbytes))
+        if len(waiting) >= 3 * count:
+            yield oldest()
+    threads.no_more()
+    while waiting:
+        yield oldest()
+
+
+def _run_on(
+    given: ExecutorLike, tasks: Iterator[_Task[Partial]], progress: Progress, cleanup: ExitStack
+) -> Iterator[list[tuple[int, Partial]]]:
+    """The same on a caller's executor."""
+    executor, window = _as_executor(given)
+    waiting: deque[tuple[Future[list[tuple[int, Partial]]], int]] = deque()
+    cleanup.callback(lambda: wait_for([future for future, _ in waiting if not future.cancel()], _SETTLE_SECONDS))
+
+    def oldest() -> list[tuple[int, Partial]]:
+        future, nbytes = waiting[0]
+        while not future.done() and not wait_for([future], _WAKE_SECONDS).done:
             progress.advance(0)
         waiting.popleft()
-        progress.advance(task.nbytes)
+        progress.advance(nbytes)
         return future.result()
 
     for task in tasks:
-        waiting.append((executor.submit(task.run, stop), task))
+        waiting.append((executor.submit(task.run), task.nbytes))
         if len(waiting) >= window:
             yield oldest()
     while waiting:

@@ -7,10 +7,12 @@ while its files are deleted. `reading()` keeps handles open for a burst of reads
 import io
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -179,6 +181,7 @@ else:
 class _Burst(threading.local):
     files: dict[FileSource, io.FileIO] | None = None
     stop: threading.Event | None = None
+    guard: object = None
 
 
 _burst = _Burst()
@@ -208,19 +211,37 @@ def _close(files: dict[FileSource, io.FileIO]) -> None:
             files.popitem()[1].close()
 
 
-@contextmanager
-def reading(stop: threading.Event | None = None) -> Iterator[None]:
-    """Keep this thread's files open until the block ends, then raise if any of them changed meanwhile."""
-    if _burst.files is not None:
-        yield
-        return
-    files = _burst.files = {}
-    _burst.stop = stop
-    try:
-        yield
-    finally:
-        _burst.files = _burst.stop = None
-        _close(files)
+class reading:
+    """Keep this thread's files open until the block ends, then raise if any of them changed meanwhile.
+
+    An interrupt can skip any `__exit__`, and later reads would then never be checked. So a burst starts when the
+    `with` statement takes its `__exit__`, and ends at the latest when the statement lets go of it.
+    """
+
+    def __init__(self, stop: threading.Event | None = None) -> None:
+        self._stop = stop
+
+    def __enter__(self) -> None:
+        pass
+
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        if _burst.files is not None:
+            return lambda *_: None
+        end = partial(_end_burst)  # an object that no traceback holds
+        _burst.guard, _burst.files, _burst.stop = weakref.ref(end, _abandon_burst), {}, self._stop
+        return end
+
+
+def _end_burst(*_: object) -> None:
+    files = _burst.files or {}
+    _burst.guard = _burst.files = _burst.stop = None
+    _close(files)
+
+
+def _abandon_burst(_: object) -> None:
+    with suppress(OSError):  # nothing that it read is used
+        _end_burst()
 
 
 class _SourceStream(io.RawIOBase):
