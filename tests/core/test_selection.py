@@ -48,3 +48,13 @@ def test_each_pattern_of_an_edit_must_match():
 def test_a_glob_that_matches_whole_names_agrees_with_fnmatch(glob):
     if glob not in NAMES and (expected := {name for name in NAMES.names if fnmatchcase(name, glob)}):
         assert set(NAMES.names[by_name(NAMES, glob)]) == expected
+
+
+def test_a_table_without_names_in_its_index_never_chooses_layers_by_row_number():
+    store = wb.example()
+    flat, large = store.table.reset_index(), ["lm_head.weight", "model.embed_tokens.weight"]
+    for table in (flat, flat.set_index(["module", "name"]), flat.set_index("module")):
+        assert sorted(store.select(table.query("params > 5e4"))) == large
+    for nameless in (flat["params"] > 5e4, wb.example("tiny-llama-nan").check()):
+        with pytest.raises(wb.WorkbenchError, match="index holds none"):
+            store.drop(nameless)

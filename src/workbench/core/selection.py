@@ -55,9 +55,9 @@ def by_name(listing: Listing, pattern: Selector) -> Array:
         matches = ([row for row, name in likely if regex.search(name)] for regex in _as_regexes(pattern))
         mask[next(filter(None, matches), [])] = True
     elif isinstance(pattern, pd.Series) and pd.api.types.is_bool_dtype(pattern):
-        return by_name(listing, pattern.index[pattern.fillna(False).to_numpy(bool)])
+        return by_name(listing, _names_of(pattern)[pattern.fillna(False).to_numpy(bool)])
     elif isinstance(pattern, pd.DataFrame) or (isinstance(pattern, pd.Series) and pattern.index.name == "name"):
-        return by_name(listing, pattern.index)
+        return by_name(listing, _names_of(pattern))
     elif isinstance(pattern, Iterable):
         for item in pattern:
             if isinstance(item, bool | np.bool_):
@@ -74,6 +74,20 @@ def by_name(listing: Listing, pattern: Selector) -> Array:
             f"Tensors are chosen with a glob, a regex, names, a boolean Series or a table, not {pattern!r:.60}."
         )
     return mask
+
+
+def _names_of(table: "pd.DataFrame | pd.Series[Any]") -> Any:
+    """The names that a table's rows stand for. Row numbers must not pass for segments, which would choose layers."""
+    if "name" in table.index.names:
+        return table.index.get_level_values("name")
+    if isinstance(table, pd.DataFrame) and "name" in table.columns:
+        return table["name"]
+    if len(table) and table.index.inferred_type not in ("string", "categorical"):
+        raise ArgumentError(
+            "A table or a mask chooses tensors by the names in its index, and this one's index holds none. "
+            'Give the column of names, or use .set_index("name") first.'
+        )
+    return table.index
 
 
 def _is_glob(text: str) -> bool:
