@@ -54,6 +54,16 @@ def test_slips_are_errors(edit, message):
         edit()
 
 
+def test_sizes_and_axes_are_whole_numbers():
+    store = wb.open({"w": np.ones((4, 2))})
+    assert store.reshape("w", np.prod((4, 2)))["w"].shape == (8,)
+    for edit, slip in [("reshape", (4.5, 2)), ("resize", 6.0), ("interpolate", 9.0), ("transpose", (1.0, 0))]:
+        with pytest.raises(wb.WorkbenchError, match="whole number"):
+            getattr(store, edit)("w", slip)
+    with pytest.raises(wb.WorkbenchError, match="order of all the axes"):
+        store.transpose("w", 1)
+
+
 @given(st.lists(st.integers(1, 3), min_size=2, max_size=3), st.integers(1, 4), st.integers(0, 1))
 def test_split_agrees_with_numpy_and_concat_undoes_it(shares, groups, axis):
     whole = np.arange(sum(shares) * groups * 3).reshape(-1, 3)

@@ -1,6 +1,6 @@
 """`wb.diff`: what differs between two checkpoints."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 import pandas as pd
@@ -36,8 +36,8 @@ def diff(a: Any, b: Any, *, atol: float = 0.0, rtol: float = 0.0, executor: Exec
     w     changed      1.0     0.2
     old   removed      NaN     NaN
     """
-    if not (atol >= 0 and rtol >= 0):
-        raise ArgumentError(f"atol and rtol must be zero or more, not {atol} and {rtol}.")
+    if not all(isinstance(limit, SupportsFloat) and float(limit) >= 0 for limit in (atol, rtol)):
+        raise ArgumentError(f"atol and rtol must be zero or more, not {atol!r:.60} and {rtol!r:.60}.")
     before, after = open(a).checkpoint, open(b).checkpoint
     pair = pair_up(before, after)
     warn_of_shared_memory(pair.a.listing, pair.b.listing, "Both sides")
@@ -98,6 +98,8 @@ class Diff:
         0   1       2.0
         1   2       1.0
         """
+        if k is not None and layout.whole_number(k, "k") < 0:
+            raise ArgumentError(f"k is the number of rows, or None for all that moved, not {k}.")
         name = name or find_token_table(self.a.checkpoint)
         a, b = self.a[name], self.b[name]
         if a.ndim != 2 or a.shape[1:] != b.shape[1:]:

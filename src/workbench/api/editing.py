@@ -1,6 +1,6 @@
 """A `Store`'s lazy edits. Each gives a new store, and nothing is read until values are asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from workbench.api.base import StoreBase
@@ -65,7 +65,7 @@ class Editing(StoreBase):
         >>> wb.open({"w": np.ones((4, 2, 1, 1))}).reshape("w", (4, -1))["w"].shape
         (4, 2)
         """
-        sizes = [shape] if isinstance(shape, int) else shape
+        sizes = shape if isinstance(shape, Iterable) else [shape]
         return type(self)(edits.each(self.checkpoint, pattern, lambda array: layout.reshape(array, sizes)))
 
     def split(

@@ -149,6 +149,8 @@ class _Computed(LazyArray):
 
 
 def tie(checkpoint: Checkpoint, copies: Mapping[str, str]) -> Checkpoint:
+    if not isinstance(copies, Mapping):
+        raise ArgumentError(f"tie takes a mapping from each new name to an existing one, not {copies!r:.60}.")
     listing = checkpoint.listing
     rows, names = [], []
     for new, old in copies.items():

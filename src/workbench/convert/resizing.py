@@ -17,7 +17,7 @@ _CUBIC = -0.75  # the kernel's parameter, as in torch and OpenCV
 
 def resize(array: LazyArray, size: int, axis: int = 0, fill: str = "zero") -> LazyArray:
     """Crop or pad the end of one axis. New entries are zero, or the mean of the old ones along that axis."""
-    axis = layout.normal_axis(axis, array.shape)
+    axis, size = layout.normal_axis(axis, array.shape), layout.whole_number(size, "The size")
     if fill not in ("zero", "mean") or size < 0:
         raise ArgumentError(f'The size must not be negative and fill must be "zero" or "mean", not {size}, {fill!r}.')
     if size <= array.shape[axis]:
@@ -30,6 +30,7 @@ def resize(array: LazyArray, size: int, axis: int = 0, fill: str = "zero") -> La
 def interpolate(array: LazyArray, size: int, axis: int = 0, grid: bool = True, keep: int = 0) -> LazyArray:
     """Resample one axis, after its first `keep` entries: bicubically as a square grid, or linearly as a line."""
     axis = layout.normal_axis(axis, array.shape)
+    size, keep = layout.whole_number(size, "The size"), layout.whole_number(keep, "keep=")
     old, new = array.shape[axis] - keep, size - keep
     if keep < 0 or min(old, new) < 1 or (grid and (isqrt(old) ** 2 != old or isqrt(new) ** 2 != new)):
         kind = "square numbers" if grid else "positive"

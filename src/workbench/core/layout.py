@@ -1,9 +1,11 @@
 """Lazy arrays that rearrange others: transposes, crops, reshapes and joins. No value is rounded."""
 
+import operator
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +20,22 @@ from workbench.core.tiles import Box, Shape
 _RESHAPE_SLACK = 1 << 16  # values that a reshape may read beyond twice what it needs
 
 
+def whole_number(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{what} must be a whole number, not {value!r:.60}.") from None
+
+
 def normal_axis(axis: int, shape: Shape) -> int:
-    if not -len(shape) <= axis < len(shape):
+    if not -len(shape) <= whole_number(axis, "An axis") < len(shape):
         raise ArgumentError(f"Shape {shape_text(shape)} has no axis {axis}.")
     return axis % len(shape)
 
 
 def resolve_shape(shape: Sequence[int], count: int) -> Shape:
     """`shape` with its one `-1` worked out so that it holds `count` values."""
-    sizes = [int(size) for size in shape]
+    sizes = [whole_number(size, "A size") for size in shape]
     known = prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known > 0:
         sizes[sizes.index(-1)] = count // known
@@ -38,6 +47,8 @@ def resolve_shape(shape: Sequence[int], count: int) -> Shape:
 def transpose(array: LazyArray, axes: Sequence[int] | None = None) -> LazyArray:
     """Reorder the axes as `numpy.transpose` does."""
     plain = tuple(range(len(array.shape)))
+    if not isinstance(axes, Iterable | None):
+        raise ArgumentError(f"axes= takes the order of all the axes, such as {plain[::-1]}, not {axes!r:.60}.")
     order = plain[::-1] if axes is None else tuple(normal_axis(axis, array.shape) for axis in axes)
     if tuple(sorted(order)) != plain:
         raise ArgumentError(f"{order} is not an order of the axes of shape {shape_text(array.shape)}.")
