@@ -130,6 +130,7 @@ def interrupted_everywhere(call):
     for places in itertools.count():
         left = itertools.count(places, -1)
         try:
+            gc.disable()  # or the finalisers of other tests' garbage would be interrupted
             sys.setprofile(interrupt)
             call()
             sys.setprofile(None)
@@ -138,6 +139,8 @@ def interrupted_everywhere(call):
         else:
             assert places > 20
             return
+        finally:
+            gc.enable()
 
 
 def test_no_interrupt_leaves_a_thread_waiting(monkeypatch):
