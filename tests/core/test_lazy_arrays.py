@@ -110,7 +110,9 @@ def test_indexing_reads_only_what_it_needs(key):
     assert source.asked == block.nbytes
 
 
-@pytest.mark.parametrize("key", [3, -4, (0, 0, 0), "a", 1.5, [0, 7], np.ones(2, bool), slice(None, None, 0), 2**80])
+@pytest.mark.parametrize(
+    "key", [3, -4, (0, 0, 0), "a", 1.5, [0, 7], [[0], [0, 1]], np.ones(2, bool), slice(None, None, 0), 2**80]
+)
 def test_a_bad_index_is_our_index_error(key):
     with pytest.raises(IndexError) as caught:
         wb.open({"x": np.zeros((3, 2))})["x"][key]

@@ -14,12 +14,13 @@ from workbench.core import layout
 from workbench.core.arrays import LazyArray, MappedArray
 from workbench.core.dtypes import FLOAT32, FLOAT64, Array, DType
 from workbench.core.listing import Listing
-from workbench.core.scan import BLOCK_BYTES, ExecutorLike, Job, Piece, scan_pieces
+from workbench.core.scan import BLOCK_BYTES, ExecutorLike, Job, Piece, block_tile, scan_pieces
 from workbench.core.tiles import whole
 
 STATUSES = ("unreadable", "changed", "reshaped", "removed", "added", "retyped", "same")  # the worst first
 
 Gaps = list[float]  # values that differ, largest gap, norms of a, b and b - a, cosine
+_PAIR_BLOCK_BYTES = 4 << 20  # two reads a block cost more in Python, which larger blocks spread
 _START = np.zeros(1, np.int64)
 
 
@@ -80,7 +81,8 @@ def _measure(a: Listing, b: Listing, tolerance: Tolerance, executor: ExecutorLik
     """The gaps of listings with the same shapes, row by row."""
     jobs, groups = _packed_pairs(a, b)
     singles = np.setdiff1d(np.arange(len(a)), np.concatenate([_START[:0], *groups])).tolist()
-    jobs += [Job((a.array(row), b.array(row))) for row in singles]
+    pairs = [(a.array(row), b.array(row)) for row in singles]
+    jobs += [Job(pair, tile=block_tile(pair, _PAIR_BLOCK_BYTES)) for pair in pairs]
     results = scan_pieces(jobs, partial(_piece_gaps, tolerance), _merge, executor=executor, label="Comparing")
     gaps = np.zeros((len(a), 6))
     for rows, result in zip([*groups, *singles], results, strict=True):

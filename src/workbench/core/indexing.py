@@ -81,7 +81,10 @@ def _is_mask(item: Any) -> bool:
 def _as_index(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
-    array = np.asarray(item)
+    try:
+        array = np.asarray(item)
+    except ValueError:
+        raise BadIndexError(f"The lists in the index {item!r:.60} differ in length.") from None
     if array.dtype == bool:
         return array if array.ndim else bool(array)
     if array.dtype.kind in "iu" or array.size == 0:
