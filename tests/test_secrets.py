@@ -55,6 +55,10 @@ def test_a_quote_that_is_cut_anywhere(login, form):
         assert "Z" not in shown and "9" not in shown and shown.endswith(". Try again.")
 
 
+def test_a_name_made_of_urls_is_cut_short():
+    assert public_message(f"No tensor {'http:/' * 200_000} here.") == f"No tensor {'http:/' * 16}… here."
+
+
 def test_a_cut_quote_keeps_what_is_no_secret():
     for message in ("Not 'https://host:80/a.b.", "Not 'https://host'.", "Not 'hf://org/my model', or \"s3://bucket\"."):
         assert public_message(message) == message

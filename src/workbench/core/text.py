@@ -12,6 +12,8 @@ _QUERY = re.compile(r"(https?:/[^?]*)\?.*", re.I | re.S)
 _CUT_LOGIN = re.compile(
     r"""(['"])((?:\w+://[^\s'"]*::)?\w\w+:/++)(?!\S*\1)(?:[^\s/]*?|[^\s/:@]*:(?!\d+/)[^\s@]*?)(?=[.,)]?(?!\S))"""
 )
+# The patterns here start afresh at each ":/", so a word with more of them than any URL has is cut short.
+_ENDLESS_URL = re.compile(r"(?<!\S)((?>\S*?:/){16})\S+")
 _URL_IN_TEXT = re.compile(r"\b\w\w+:/\S*[\w=@]")
 
 
@@ -95,7 +97,8 @@ def public_message(text: str) -> str:
     """
     if ":/" not in text:
         return text
-    return _URL_IN_TEXT.sub(lambda url: public_url(url[0]), _CUT_LOGIN.sub(r"\1\2…", text))
+    text = _CUT_LOGIN.sub(r"\1\2…", _ENDLESS_URL.sub(r"\1…", text))
+    return _URL_IN_TEXT.sub(lambda url: public_url(url[0]), text)
 
 
 def some(names: Iterable[object], most: int = 5) -> str:
