@@ -7,7 +7,7 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 from safetensors.numpy import load_file, save, save_file
 
 import workbench as wb
@@ -47,9 +47,9 @@ def url(server):
 @pytest.fixture
 def hub(server, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (constants, file_download):  # before version 1, the second holds a copy
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     return server
 
 
