@@ -17,7 +17,7 @@ from workbench.core.dtypes import Array, DType
 from workbench.core.errors import UnreadableError, require
 from workbench.core.listing import Listing, objects
 from workbench.core.scan import BLOCK_BYTES, Job, Piece, keep_first, scan, scan_pieces
-from workbench.core.sources import MemorySource, unless_stopped
+from workbench.core.sources import MemorySource, aligned_empty, unless_stopped
 from workbench.core.stored import StoredArray
 from workbench.core.text import plural, some
 from workbench.core.tiles import Box, Shape
@@ -48,11 +48,9 @@ def _copy_job(array: LazyArray, widen: bool) -> Job:
 
 def _allocate(shape: Shape, kind: np.dtype[Any]) -> Array:
     """`np.empty`, but a large array starts on a huge page: the small pages before one are slow to come by."""
-    nbytes = prod(shape) * kind.itemsize
-    if nbytes < 4 * _HUGE_PAGE:
+    if prod(shape) * kind.itemsize < 4 * _HUGE_PAGE:
         return np.empty(shape, kind)
-    room = np.empty(nbytes + _HUGE_PAGE, np.uint8)
-    return np.ndarray(shape, kind, room, -room.ctypes.data % _HUGE_PAGE)
+    return aligned_empty(shape, kind, _HUGE_PAGE)
 
 
 def _copy_block(job: Job, box: Box) -> bool:

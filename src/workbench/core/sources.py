@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from workbench.core.dtypes import Array
 from workbench.core.errors import AccessError, ChangedError, FormatError, NotFoundError
@@ -27,6 +29,12 @@ _OPEN_FILES_A_THREAD = 4
 _WORTH_ALIGNING = 64 << 10
 
 
+def aligned_empty(shape: Sequence[int], kind: DTypeLike, boundary: int, past: int = 0) -> Array:
+    """`np.empty`, starting `past` bytes after a multiple of `boundary`."""
+    room = np.empty(prod(shape) * np.dtype(kind).itemsize + boundary, np.uint8)
+    return np.ndarray(shape, kind, room, (past - room.ctypes.data) % boundary)
+
+
 def room_for(length: int, offset: int) -> Array:
     """Room for bytes from `offset` of a file, aligned for vector loads.
 
@@ -34,9 +42,7 @@ def room_for(length: int, offset: int) -> Array:
     """
     if length < _WORTH_ALIGNING:
         return np.empty(length, np.uint8)
-    room = np.empty(length + 64, np.uint8)
-    start = ((offset & 32) - room.ctypes.data) % 64
-    return room[start : start + length]
+    return aligned_empty((length,), np.uint8, 64, offset & 32)
 
 
 class ByteSource(ABC):

@@ -15,7 +15,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from workbench.core.dtypes import BFLOAT16, Array, DType
+from workbench.core.ggml_lanes import address
+from workbench.core.ggml_lanes import each as in_each_lane
 from workbench.core.simd import decoded
+from workbench.core.sources import aligned_empty
 
 LANES = 16
 _INT = ir.IntType(32)
@@ -38,12 +41,6 @@ class _VectorModel(models.PrimitiveModel):
 _floats, _counts = _Vector("floats", _FLOATS), _Vector("counts", _INTS)
 
 
-def _address(context: Any, builder: Any, kind: Any, given: Any, pointee: Any) -> Any:
-    array, at = given
-    start = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(start, [at]), pointee.as_pointer())
-
-
 def _call(builder: Any, name: str, result: Any, *given: Any, **options: Any) -> Any:
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [v.type for v in given]), name)
     return builder.call(function, given, **options)
@@ -53,7 +50,7 @@ def _load(context: Any, builder: Any, signature: Any, given: Any) -> Any:
     kind = signature.args[0]
     stored = ir.VectorType(context.get_value_type(kind.dtype), LANES)
     values = decoded(
-        context, builder, kind.dtype, builder.load(_address(context, builder, kind, given, stored), align=1)
+        context, builder, kind.dtype, builder.load(address(context, builder, kind, given[0], given[1], stored), align=1)
     )
     return builder.fptrunc(values, _FLOATS) if kind.dtype == types.float64 else values
 
@@ -69,7 +66,7 @@ def shuffled(_: Any, data: Any, at: Any) -> Any:
     """The same values in the order that is cheapest: for bfloat16, the even places and then the odd ones."""
 
     def build(context: Any, builder: Any, _: Any, given: Any) -> Any:
-        pairs = builder.load(_address(context, builder, data, given, _PAIRS), align=1)
+        pairs = builder.load(address(context, builder, data, given[0], given[1], _PAIRS), align=1)
         halves = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(-0x10000))
         return builder.bitcast(builder.shuffle_vector(*halves, _INTS(list(range(LANES)))), _FLOATS)
 
@@ -81,8 +78,7 @@ def shuffled_like(rows: Array, dtype: DType) -> Array:
     order, whole = np.arange(rows.shape[1]), rows.shape[1] // LANES * LANES
     if dtype is BFLOAT16:
         order[:whole] = order[:whole].reshape(-1, LANES // 2, 2).swapaxes(1, 2).ravel()
-    room = np.empty(4 * (rows.size + LANES), np.uint8)
-    result = np.ndarray(rows.shape, np.float32, room, -room.ctypes.data % (4 * LANES))  # no load spans two cache lines
+    result = aligned_empty(rows.shape, np.float32, 4 * LANES)  # no load spans two cache lines
     result[...] = rows[:, order]
     return result
 
@@ -92,8 +88,8 @@ def prefetch(_: Any, data: Any, at: Any) -> Any:
     """Start to bring a flat position into the nearest cache. It may lie outside the array."""
 
     def build(context: Any, builder: Any, _: Any, given: Any) -> None:
-        address = _address(context, builder, data, given, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+        place = address(context, builder, data, given[0], given[1], ir.IntType(8))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _INT(0), _INT(3), _INT(1))
 
     return types.void(data, types.intp), build
 
@@ -101,12 +97,7 @@ def prefetch(_: Any, data: Any, at: Any) -> Any:
 @intrinsic
 def each(_: Any, value: Any) -> Any:
     """One number in every lane."""
-
-    def build(_context: Any, builder: Any, _: Any, given: Any) -> Any:
-        first = builder.insert_element(_FLOATS(None), given[0], _INT(0))
-        return builder.shuffle_vector(first, first, _INTS(None))
-
-    return _floats(types.float32), build
+    return _floats(types.float32), lambda _context, builder, _, given: in_each_lane(builder, given[0], _FLOATS)
 
 
 def _define(function: Any, instruction: str) -> None:
