@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.formats.suite import messages, use_fully
-from workbench.formats import pickles
+from workbench.formats.pickles import parsing
+from workbench.formats.pickles.objects import Pairs
 
 
 def archive(folder, data):
@@ -80,7 +81,7 @@ def test_a_small_file_cannot_inflate_into_endless_work(tmp_path):
 
 
 def rebuilt(value):
-    if type(value) is pickles.Pairs:
+    if type(value) is Pairs:
         return dict(zip(value[::2], map(rebuilt, value[1::2]), strict=True))
     return type(value)(map(rebuilt, value)) if isinstance(value, list | tuple) else value
 
@@ -96,5 +97,5 @@ PLAIN_VALUES = st.recursive(
 @given(PLAIN_VALUES, st.integers(0, 5))
 def test_plain_data_equals_what_python_pickled(value, protocol):
     data = pickle.dumps(value, protocol)
-    parsed = pickles.parse(data, 0, "test", len(data))
+    parsed = parsing.parse(data, 0, "test", len(data))
     assert (repr(rebuilt(parsed.root)), parsed.end) == (repr(value), len(data))

@@ -3,7 +3,7 @@
 import re
 
 from workbench.core.checkpoint import Checkpoint, Finding, Gap
-from workbench.formats import pickles
+from workbench.formats.pickles import parsing
 from workbench.formats.pytorch.tree import Tree
 from workbench.formats.rows import lost_finding
 from workbench.storage.files import File
@@ -22,8 +22,8 @@ def recognise(file: File) -> bool:
 
 def read(file: File, start: int = 0, format: str = "pickle") -> Checkpoint:
     source, tree = file.source, Tree(file)
-    with pickles.without_collection():
-        pickle = pickles.parse_lazily(source, start, source.size, source.name)
+    with parsing.without_collection():
+        pickle = parsing.parse_lazily(source, start, source.size, source.name)
         tree.add(pickle, "")
         listing, findings = tree.rows.finish()
     if tree.lost:

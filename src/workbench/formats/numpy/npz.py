@@ -9,9 +9,10 @@ from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import FormatError, LimitError
 from workbench.core.parallel import in_parallel
 from workbench.core.text import some
-from workbench.formats import pickles
 from workbench.formats.numpy import npy
 from workbench.formats.numpy_header import Header, dtype_notes
+from workbench.formats.pickles import parsing
+from workbench.formats.pickles.objects import Pickle
 from workbench.formats.pytorch.tree import Tree
 from workbench.formats.rows import lost_finding, why_truncated
 from workbench.storage import zips
@@ -60,7 +61,7 @@ def read(file: File) -> Checkpoint:
         if headers[name].holds_objects and (size := archive.members[member].size) <= pickle_bytes_left:
             pickle_bytes_left -= size
             try:
-                with pickles.without_collection():
+                with parsing.without_collection():
                     tree.add(_pickle(archive, member, headers[name]), name)
             except LimitError:
                 raise
@@ -87,10 +88,10 @@ def read(file: File) -> Checkpoint:
     return Checkpoint(listing, "npz", metadata, findings=tuple(findings), absent=absent, private_keys=private)
 
 
-def _pickle(archive: zips.Archive, member: str, header: Header) -> pickles.Pickle:
+def _pickle(archive: zips.Archive, member: str, header: Header) -> Pickle:
     source, offset, present = archive.locate(member)
     where = f"{member!r:.200} in {archive.source.name}"
-    pickle = pickles.parse_lazily(source, offset + header.length, offset + max(present, header.length), where)
+    pickle = parsing.parse_lazily(source, offset + header.length, offset + max(present, header.length), where)
     if present - pickle.steps < _WORTH_VERIFYING:  # no scan would reach the values that were read with the pickle
         archive.read(member, limits.PICKLE_BYTES)
     return pickle

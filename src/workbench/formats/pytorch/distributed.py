@@ -18,8 +18,9 @@ from workbench.core.stored import StoredArray
 from workbench.core.text import plural, shape_text, some
 from workbench.core.tiles import Box, Shape
 from workbench.core.types import Array
-from workbench.formats import pickles
 from workbench.formats.assembling import Placed, assemble
+from workbench.formats.pickles import parsing
+from workbench.formats.pickles.objects import Call, Pickle
 from workbench.formats.pytorch import reader as pytorch
 from workbench.formats.pytorch.records import attributes
 from workbench.formats.pytorch.tensors import MALFORMED, dtype_of, entries, shape_of
@@ -117,8 +118,8 @@ def read_folder(folder: Folder) -> Checkpoint:
     index = File.inside(folder, _INDEX)
     source = index.source
     limits.enforce(source.size, limits.PICKLE_BYTES, "bytes", source.name)
-    with pickles.without_collection():
-        pickle = pickles.parse(source.read(0, source.size), 0, source.name, source.size)
+    with parsing.without_collection():
+        pickle = parsing.parse(source.read(0, source.size), 0, source.name, source.size)
         try:
             return _Reader(folder, index, pickle).checkpoint()
         except WorkbenchError:
@@ -130,7 +131,7 @@ def read_folder(folder: Folder) -> Checkpoint:
 
 
 class _Reader:
-    def __init__(self, folder: Folder, index: File, pickle: pickles.Pickle) -> None:
+    def __init__(self, folder: Folder, index: File, pickle: Pickle) -> None:
         self.index, self.rows, self.steps_left = index, Rows(index), 4 * pickle.steps
         root = self._fields(pickle.root)
         self.items = self._fields(root["state_dict_metadata"])
@@ -156,7 +157,7 @@ class _Reader:
 
     def _fields(self, value: Any) -> dict[str, Any]:
         fields = {key: item for key, item in attributes(value).items() if item is not None}
-        self._count_work(len(value.state or value.pairs or ()) if type(value) is pickles.Call else len(value))
+        self._count_work(len(value.state or value.pairs or ()) if type(value) is Call else len(value))
         return fields
 
     def checkpoint(self) -> Checkpoint:

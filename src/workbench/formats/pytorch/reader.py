@@ -7,9 +7,10 @@ from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource
-from workbench.formats import pickles
-from workbench.formats.pytorch.tensors import LEGACY_PICKLES, Locate
-from workbench.formats.pytorch.tree import Tree, storages
+from workbench.formats.pickles import parsing
+from workbench.formats.pickles.objects import Pickle
+from workbench.formats.pytorch.tensors import LEGACY_PICKLES, Locate, Place, storages
+from workbench.formats.pytorch.tree import Tree
 from workbench.formats.rows import lost_finding
 from workbench.storage import zips
 from workbench.storage.files import File
@@ -48,7 +49,7 @@ def _walk(file: File, tree: Tree, prefix: str) -> tuple[str, list[Finding]]:
 
 def read(file: File, prefix: str = "") -> Checkpoint:
     # The tree is freed before collection resumes, which would otherwise pass over all of it once.
-    with pickles.without_collection():
+    with parsing.without_collection():
         return _read(file, prefix)
 
 
@@ -70,8 +71,8 @@ def _read_zip(file: File, tree: Tree, prefix: str) -> tuple[str, list[Finding]]:
             "Download or copy it again."
         )
 
-    def parse(member: str) -> pickles.Pickle:
-        return pickles.parse(archive.read(top + member, limits.PICKLE_BYTES), 0, source.name, source.origin.size)
+    def parse(member: str) -> Pickle:
+        return parsing.parse(archive.read(top + member, limits.PICKLE_BYTES), 0, source.name, source.origin.size)
 
     pickle, damage = parse(_PICKLE), archive.damage
     if damage:
@@ -94,7 +95,7 @@ def _present(archive: zips.Archive, member: str) -> int:
 
 
 def _in_folder(archive: zips.Archive, folder: str) -> Locate:
-    def locate(key: str) -> tuple[ByteSource, int, int]:
+    def locate(key: str) -> Place:
         try:
             return archive.locate(folder + key)
         except (KeyError, zips.Misplaced):
@@ -123,14 +124,14 @@ def _read_legacy(file: File, tree: Tree, prefix: str) -> tuple[str, list[Finding
     return "", [Finding("warning", file.name, message)] if end < source.size else []
 
 
-def _leading_pickles(source: ByteSource) -> list[pickles.Pickle]:
+def _leading_pickles(source: ByteSource) -> list[Pickle]:
     """Nothing states their length, so more of the file is read until they end."""
-    found: list[pickles.Pickle] = []
+    found: list[Pickle] = []
     data = source.head(_FIRST_READ)
     while len(found) < LEGACY_PICKLES:
         try:
-            found.append(pickles.parse(data, found[-1].end if found else 0, source.name, source.origin.size))
-        except pickles.CutShort:
+            found.append(parsing.parse(data, found[-1].end if found else 0, source.name, source.origin.size))
+        except parsing.CutShort:
             if len(data) == source.size:
                 raise
             limits.enforce(len(data) + 1, limits.PICKLE_BYTES, "or more bytes of pickle", source.name)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from workbench.formats.pickles import Call, Global, Pairs
+from workbench.formats.pickles.objects import Call, Global, Pairs
 from workbench.formats.pytorch.tensors import entries
 
 SCALARS = (str, int, float, bytes, type(None))

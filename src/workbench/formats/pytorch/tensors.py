@@ -17,11 +17,12 @@ from workbench.core.sources import ByteSource
 from workbench.core.stored import StoredArray
 from workbench.core.tiles import Shape
 from workbench.formats.numpy_header import Header, is_shape
-from workbench.formats.pickles import Call, Global, OldText, Pairs, Persistent, parse_lazily
+from workbench.formats.pickles.objects import Call, Global, OldText, Pairs, Persistent, Pickle
+from workbench.formats.pickles.parsing import parse_lazily
 
 MALFORMED = (TypeError, ValueError, IndexError, AttributeError, KeyError)
-# Where a storage's bytes are: a source, an offset, and how many bytes are there. Given the storage's key.
-Locate = Callable[[str], tuple[ByteSource, int, int]]
+Place = tuple[ByteSource, int, int]  # a source, an offset, and how many bytes are there
+Locate = Callable[[str], Place]  # where a storage's bytes are, given its key
 
 # By dtype, the name of its storage class, less "Storage".
 STORAGE_CLASSES = {
@@ -77,7 +78,19 @@ def storage_of(reference: Persistent) -> tuple[str, DType, int, int]:
     return str(key)[:_LONGEST_KEY], _named_dtype(kind.path), count, first
 
 
-def inline_storage(source: ByteSource, start: int, size: int) -> tuple[Persistent, tuple[ByteSource, int, int]]:
+def storages(pickle: Pickle) -> dict[str, int]:
+    """The size in bytes of each storage that a pickle refers to, by key."""
+    sizes = {}
+    for reference in pickle.references:
+        try:
+            key, dtype, count, _ = storage_of(reference)
+        except MALFORMED:  # old files refer to the source code of modules in the same way
+            continue
+        sizes[key] = count * dtype.block_bytes
+    return sizes
+
+
+def inline_storage(source: ByteSource, start: int, size: int) -> tuple[Persistent, Place]:
     """The one storage of the legacy PyTorch file in these bytes, and where its values are."""
     end, roots = start + size, []
     for _ in range(LEGACY_PICKLES):

@@ -1,6 +1,5 @@
 """From a parsed pickle, PyTorch's or a plain one, to named tensors and metadata. Nested keys are joined with dots."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import product
@@ -10,14 +9,12 @@ from typing import Any
 
 from workbench.core import limits, tiles
 from workbench.core.arrays import UnreadableArray
-from workbench.core.checkpoint import Finding, Gap
-from workbench.core.dtypes import DType
+from workbench.core.checkpoint import Finding
 from workbench.core.errors import FormatError, LimitError, WorkbenchError
-from workbench.core.layout import transpose
-from workbench.core.sources import ByteSource
-from workbench.core.text import plural, some
 from workbench.formats.numpy_header import Header
-from workbench.formats.pickles import Call, Global, Pairs, Persistent, Pickle, Skipped
+from workbench.formats.pickles.objects import Call, Global, Pairs, Persistent, Pickle, Skipped
+from workbench.formats.pytorch.arrays import Arrays
+from workbench.formats.pytorch.notes import notes
 from workbench.formats.pytorch.records import DICTS, SCALARS, NotPlain, attributes, described, plain
 from workbench.formats.pytorch.tensors import (
     MALFORMED,
@@ -25,13 +22,10 @@ from workbench.formats.pytorch.tensors import (
     bytes_of,
     dtype_of,
     entries,
-    inline_storage,
-    layout_of,
     numpy_header,
     shape_of,
-    sizes_of,
     storage_of,
-    view,
+    storages,
 )
 from workbench.formats.rows import Rows
 from workbench.storage.files import File
@@ -39,12 +33,6 @@ from workbench.storage.parts import Embedded
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _SCRIPT_NOISE = ("training", "_is_full_backward_hook")
-# Names that need no mention: dtypes, storage classes, layers, and the plumbing that the handlers below consume.
-_FAMILIAR = re.compile(
-    r"torch\.((cuda\.|storage\.)?\w*Storage|(b?float|q?u?int|complex)\d\w*|bool|device|Tensor|per_\w+_affine"
-    r"|nn\.modules\.\w+\.[A-Z]\w*|serialization\._get_layout)|__torch__\..*|numpy\.(dtype|ndarray)|ml_dtypes\.\w+"
-    r"|torch\.storage\._load_from_bytes"
-)
 _SETTINGS_OBJECTS = ("config", "args", "hparams")
 _PADDLE_NAMES = "StructuredToParameterName@@"  # a key of each state dict that Paddle saves
 _LONGEST_VALUE = 1 << 20  # bytes that are read from the file for one entry of the metadata
@@ -65,62 +53,29 @@ class Tree:
     def __init__(self, file: File) -> None:
         self.file, self.rows = file, Rows(file)
         self.metadata: dict[str, Any] = {}
-        self.lost: list[str] = []
-        self._foreign: dict[str, None] = {}
+        self._arrays = Arrays(file, self.rows)
+        self.lost = self._arrays.lost
+        self._unhandled: dict[str, None] = {}  # classes and functions that are not on the allow-list
         self._unlisted = 0
         self._quantised: list[str] = []
-        self._places: dict[int, tuple[ByteSource, int, int]] = {}  # by the id of the record of the bytes
-        self._inline_storages: dict[int, tuple[Persistent, tuple[ByteSource, int, int]]] = {}
         self._long_values: dict[Skipped, str | bytes] = {}
         self._modules: list[str] = []  # the classes of the modules that the walk is inside
 
     def add(self, pickle: Pickle, name: str, locate: Locate | None = None, big_endian: bool = False) -> None:
         """List what a pickle holds, under `name`."""
-        self._locate, self._big_endian, self._scope = locate, big_endian, name
+        self._arrays.start_pickle(name, locate, big_endian)
         self._work_left = 200_000 + 4 * pickle.steps
         self._ancestors: set[int] = set()
-        self._tensorless: dict[
-            int, str
-        ] = {}  # containers with no tensor inside, each with the name where it was listed
-        self._used: set[str] = set()
+        self._tensorless: dict[int, str] = {}  # by the id of a container with no tensor, the name that it was listed by
         self._settings_by_id: dict[int, Any] = {}
         self._is_paddle = type(pickle.root) is Pairs and _PADDLE_NAMES in attributes(pickle.root)
         self._visit(pickle.root, name)
-        self._places.clear()
-        self._inline_storages.clear()
-        self._foreign |= {
-            path: None for path in pickle.names if path not in _HANDLERS and not _FAMILIAR.fullmatch(path)
-        }
-        if len(self._used) < len(pickle.references):
-            self._unlisted += len(storages(pickle).keys() - self._used)
+        self._unhandled |= {path: None for path in pickle.names if path not in _HANDLERS}
+        if len(used := self._arrays.used_storages) < len(pickle.references):
+            self._unlisted += len(storages(pickle).keys() - used)
 
     def notes(self) -> Iterator[Finding]:
-        if self._foreign:
-            message = (
-                f"The pickle names {plural(len(self._foreign), 'class or function', 'classes or functions')} that "
-                f"plain weights do not need: {some(self._foreign, 12)}. None was imported or called here. "
-                "pickle.load and torch.load(weights_only=False) would run them, so use those only on a file that "
-                "you trust."
-            )
-            yield Finding("note", self.file.name, message)
-        if any(path.endswith((".DTensor", ".ShardedTensor")) for path in self._foreign):
-            message = (
-                "It holds tensors that were spread over ranks, so only this rank's slice of each is here. For the "
-                "whole model, gather the state dict before saving, or save with torch.distributed.checkpoint."
-            )
-            yield Gap("note", self.file.name, message)
-        if self._unlisted:
-            message = (
-                f"Left out, as a state dict leaves them out: {plural(self._unlisted, 'storage')} of buffers that are "
-                "not persistent, or of other attributes of modules and tensors."
-            )
-            yield Finding("note", self.file.name, message)
-        if self._quantised:
-            message = (
-                f"Quantised by PyTorch, and listed as the stored integers: {some(self._quantised)}. Each value is "
-                "(integer - q_zero_point) * q_scale; those two are beside the tensor, or in the metadata."
-            )
-            yield Finding("note", self._quantised[0], message)
+        return notes(self.file, self._unhandled, self._unlisted, self._quantised)
 
     def _count_work(self, work: int) -> None:
         self._work_left -= work
@@ -196,61 +151,20 @@ class Tree:
             ) from None
 
     def _tensor(self, call: Call, name: str) -> None:
-        self._strided(name, call.args, None, _optional(call.args, _V2_FLAGS))
+        self._arrays.add_tensor(self._leaf_name(name), call.args, None, _optional(call.args, _V2_FLAGS))
 
     def _typed_tensor(self, call: Call, name: str) -> None:
-        self._strided(name, call.args, dtype_of(call.args[_V3_DTYPE]), _optional(call.args, _V3_FLAGS))
+        dtype, flags = dtype_of(call.args[_V3_DTYPE]), _optional(call.args, _V3_FLAGS)
+        self._arrays.add_tensor(self._leaf_name(name), call.args, dtype, flags)
 
     def _storage(self, call: Call, name: str) -> None:
         (reference,) = call.args
         _, _, count, _ = storage_of(reference)
-        self._strided(name, (reference, 0, (count,), (1,)), None, None)
-
-    def _strided(self, name: str, args: Any, dtype: DType | None, flags: Any) -> None:
-        reference, storage_offset, shape, strides = args[:4]
-        place = None
-        if type(reference) is Call:
-            reference, place = self._inline_storage(reference)
-        key, stored_dtype, _, first = storage_of(reference)
-        place = place or (self._locate(key) if self._locate else (self.file.source, 0, 0))
-        dtype, layout, rows = dtype or stored_dtype, layout_of(sizes_of(shape), sizes_of(strides)), self.rows
-        if type(storage_offset) is not int or storage_offset < 0:
-            raise ValueError("its offset is not a whole number")
-        name = name or self._leaf_name(name)
-        start = (first + storage_offset) * dtype.block_bytes if layout.span else 0
-        self._used.add(key)
-        source, offset, present = place
-        if start + layout.span * dtype.block_bytes > present:
-            why = f"its bytes are missing from {self.file.name}; download or copy the file again"
-            rows.add(name, UnreadableArray(layout.shape, dtype, why))
-            self.lost.append(name)
-            return
-        if layout.strides or flags or self._big_endian or dtype.block_values > 1:
-            rows.add(name, view(source, offset + start, layout, dtype, self._big_endian, flags))
-        else:
-            rows.add_stored(name, layout.shape, dtype, source, offset + start)
-        if layout.span and not flags:
-            rows.tie((self._scope, key, offset + start, layout, dtype))
-
-    def _inline_storage(self, call: Call) -> tuple[Persistent, tuple[ByteSource, int, int]]:
-        """`pickle.dump` writes a tensor's storage as the bytes of a small PyTorch file."""
-        (data,) = call.args
-        if id(data) not in self._inline_storages:
-            self._inline_storages[id(data)] = inline_storage(*self._place(data))
-        return self._inline_storages[id(data)]
-
-    def _place(self, data: Any) -> tuple[ByteSource, int, int]:
-        """Where recorded bytes are: a source, an offset and their length."""
-        if type(data) is Skipped:
-            return data.source, data.offset, data.size
-        if id(data) not in self._places:
-            source = Embedded(bytes_of(data), self.file.source)
-            self._places[id(data)] = source, 0, source.size
-        return self._places[id(data)]
+        self._arrays.add_tensor(self._leaf_name(name), (reference, 0, (count,), (1,)))
 
     def _quantised_tensor(self, call: Call, name: str) -> None:
         name = self._leaf_name(name)
-        self._strided(name, call.args, None, None)
+        self._arrays.add_tensor(name, call.args)
         self._quantised.append(name)
         self._children(zip(("q_scheme", "q_scale", "q_zero_point", "q_axis"), call.args[4], strict=False), name)
 
@@ -322,18 +236,9 @@ class Tree:
         self._embed(name, numpy_header(shape, dtype, order == "F"), data, axes)
 
     def _embed(self, name: str, header: Header, data: Any, axes: tiles.Shape | None = None) -> None:
-        if header.dtype.kind == "opaque":
-            self.rows.add(self._leaf_name(name), header.array(self.file.source, 0))
-            return
         if self._is_paddle and header.descr == "<u2":  # Paddle has no uint16, and writes bfloat16 as that
             header = header._replace(descr="bfloat16")
-        source, offset, size = self._place(data)
-        array = header.array(source, offset)
-        if array.nbytes != size:
-            raise ValueError("its data does not fill its shape")
-        self.rows.add(self._leaf_name(name), transpose(array, axes) if axes else array)
-        if array.nbytes > 8:  # Python shares one object among equal single bytes
-            self.rows.tie((source, offset, header, axes))
+        self._arrays.add_numpy(self._leaf_name(name), header, data, axes)
 
     def _numpy_scalar(self, call: Call, name: str) -> None:
         header = numpy_header((), call.args[0], False)
@@ -412,18 +317,6 @@ class Tree:
         if type(members) is not Call:
             return list(entries(members or []))
         return list(members.args[0] if members.args else entries(members.pairs or []))
-
-
-def storages(pickle: Pickle) -> dict[str, int]:
-    """The size in bytes of each storage that a pickle refers to, by key."""
-    sizes = {}
-    for reference in pickle.references:
-        try:
-            key, dtype, count, _ = storage_of(reference)
-        except MALFORMED:  # old files refer to the source code of modules in the same way
-            continue
-        sizes[key] = count * dtype.block_bytes
-    return sizes
 
 
 def _each(prefixes: tuple[str, ...], names: str, handler: Handler) -> dict[str, Handler]:

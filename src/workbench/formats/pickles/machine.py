@@ -1,22 +1,16 @@
-"""Pickles as inert data. Nothing is imported, called or hashed: a call is only recorded.
-
-Python's own unpickler is not safe even behind an allow-list. One memo index can make it fill all memory, and a
-nested tuple used as a key can hang or crash it.
-"""
+"""The stack machine that follows a pickle's opcodes, and records what they would build."""
 
 import codecs
-import gc
 import struct
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from workbench.core import limits
-from workbench.core.errors import FormatError, LimitError, WorkbenchError
+from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource
+from workbench.formats.pickles.objects import Call, Global, Pairs, Persistent, Skipped, old_text
 from workbench.formats.unknown import JOBLIB
 
 _LONGEST_INTEGER = 512  # bytes; Python refuses to print one of about 1,800
@@ -28,126 +22,8 @@ _NUMBERS = {ord("J"): struct.Struct("<i"), ord("M"): struct.Struct("<H"), ord("G
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 
 
-class Global(NamedTuple):
-    """A class or function that the pickle names."""
-
-    path: str
-
-
-class Persistent(NamedTuple):
-    """A reference to data outside the pickle, such as a tensor's storage."""
-
-    id: Any
-
-
-class Skipped(NamedTuple):
-    """Bytes that were left in the file, such as an array's values."""
-
-    source: ByteSource
-    offset: int
-    size: int
-    is_old_text: bool
-
-    def read(self) -> "bytes | OldText":
-        limits.enforce(self.size, limits.PICKLE_BYTES, "bytes in one pickled value", self.source.name)
-        data = self.source.read(self.offset, self.size)
-        return _old_text(data) if self.is_old_text else data
-
-
-class Pairs(list[Any]):
-    """A dict, as its keys and values in turn."""
-
-    __slots__ = ()
-
-
-class OldText(str):
-    """A Python 2 string, which may stand for bytes."""
-
-    __slots__ = ()
-
-
-class Call:
-    """An object that unpickling would make by calling `function`, and what would then be put into it."""
-
-    __slots__ = ("args", "function", "items", "pairs", "state")
-
-    def __init__(self, function: Any, args: Any) -> None:
-        self.function, self.args = function, args
-        self.state: Any = None
-        self.pairs: Pairs | None = None
-        self.items: list[Any] | None = None
-
-    @property
-    def path(self) -> str:
-        """The name of what is called, or "" where that is itself computed."""
-        return self.function.path if type(self.function) is Global else ""
-
-
-class Pickle(NamedTuple):
-    root: Any
-    end: int
-    steps: int  # a measure of its size, for bounding later work on it
-    names: list[str]  # every class and function that it names
-    references: list[Persistent]
-
-
-class CutShort(FormatError):
-    """The bytes end before the pickle does."""
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Pause the cycle collector, which would pass over millions of new objects again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-def parse(data: bytes, start: int, where: str, file_bytes: int) -> Pickle:
-    """The pickle at `start`. Its work is bounded by the size of its file, since `data` may have been inflated."""
-    return _parse(_Machine(data, start, where), file_bytes)
-
-
-def parse_lazily(source: ByteSource, start: int, end: int, where: str) -> Pickle:
-    """The pickle at `start`, with its long runs of bytes as `Skipped`. It may not pass `end`."""
-    return _parse(_LazyMachine(source, start, end, where), source.origin.size)
-
-
-def _parse(machine: "_Machine", file_bytes: int) -> Pickle:
-    where, start = machine.where, machine.position
-    most_steps = min(1_000_000 + 20 * file_bytes, 20 * limits.TENSORS)
-    try:
-        if machine.run(most_steps):
-            steps = min(machine.position - start - machine.skipped, most_steps)
-            return Pickle(machine.stack.pop(), machine.position, steps, list(machine.names), machine.references)
-    except WorkbenchError:
-        raise
-    except (IndexError, KeyError, TypeError, ValueError, OverflowError, struct.error) as error:
-        reach = machine.position + (8 if isinstance(error, struct.error) else 0)  # a number takes up to 8 bytes
-        if reach >= machine.end:
-            raise CutShort(
-                f"{where} is truncated inside its pickle, so no tensor can be found. Download or copy it again."
-            ) from None
-        raise FormatError(
-            f"The pickle in {where} is damaged near byte {machine.position:,} "
-            f"({type(error).__name__}: {error!s:.100}). Download or save the file again."
-        ) from None
-    raise LimitError(
-        f"The pickle in {where} takes more than {most_steps:,} steps, which no checkpoint of its size does. "
-        "It is damaged or hostile: get it again from a source that you trust."
-    )
-
-
 def _text(data: bytes) -> str:
     return data.decode(errors="surrogatepass")
-
-
-def _old_text(data: bytes) -> OldText:
-    return OldText(data.decode(errors="surrogateescape"))
 
 
 def _integer(data: bytes) -> int | str:
@@ -160,8 +36,8 @@ def _integer(data: bytes) -> int | str:
 _SIZED = {
     ord("X"): (4, _text),
     0x8D: (8, _text),
-    ord("U"): (1, _old_text),
-    ord("T"): (4, _old_text),
+    ord("U"): (1, old_text),
+    ord("T"): (4, old_text),
     ord("C"): (1, bytes),
     ord("B"): (4, bytes),
     0x8E: (8, bytes),
@@ -171,7 +47,7 @@ _SIZED = {
 }
 
 
-class _Machine:
+class Machine:
     def __init__(self, data: bytes, start: int, where: str) -> None:
         self.data, self.at, self.where = data, start, where
         self.base, self.end = 0, len(data)  # where `data` starts in the file, and where the pickle must have ended
@@ -378,7 +254,7 @@ class _Machine:
                 push(float(self._line()))
             case "S":  # a Python 2 string, as a quoted literal
                 with warnings.catch_warnings(action="ignore"):  # of bad escapes in damaged text
-                    push(_old_text(codecs.escape_decode(self._line()[1:-1])[0]))  # type: ignore[arg-type]
+                    push(old_text(codecs.escape_decode(self._line()[1:-1])[0]))  # type: ignore[arg-type]
             case "V":
                 push(self._line().decode("raw-unicode-escape"))
             case "p":  # PUT
@@ -389,7 +265,7 @@ class _Machine:
                 raise ValueError(f"opcode {code:#04x} is not one that checkpoints use")
 
 
-class _LazyMachine(_Machine):
+class LazyMachine(Machine):
     """It holds a window of the file, and steps over long runs of bytes."""
 
     def __init__(self, source: ByteSource, start: int, end: int, where: str) -> None:
@@ -410,9 +286,9 @@ class _LazyMachine(_Machine):
         self.refill_at = len(self.data) - _LONGEST_INLINE if position + len(self.data) < self.end else sys.maxsize
 
     def _payload(self, length: int, convert: Any) -> Any:
-        if length < _LEAST_SKIPPED or convert not in (bytes, _old_text) or self.position + length > self.end:
+        if length < _LEAST_SKIPPED or convert not in (bytes, old_text) or self.position + length > self.end:
             return super()._payload(length, convert)
-        value = Skipped(self.source, self.position, length, convert is _old_text)
+        value = Skipped(self.source, self.position, length, convert is old_text)
         self.at, self.skipped = self.at + length, self.skipped + length
         if self.at > len(self.data):
             self.data, self.base, self.at, self.refill_at, self._ahead = b"", self.position, 0, -1, _LEAST_READ
