@@ -9,8 +9,10 @@ import workbench as wb
 from tests.builders.llama_gguf import finish, quantize, write_llama
 from workbench.core import dtypes
 from workbench.core.ggml import decoding
+from workbench.core.ggml.low_bit import LOW_BIT_TYPES
 
-BLOCK_TYPES = [kind.name for kind in dtypes.ggml_types().values() if kind.kind == "block" and not kind.why_unreadable]
+READABLE = [kind.name for kind in dtypes.ggml_numbers() if kind.kind == "block" and not kind.why_unreadable]
+BLOCK_TYPES = [name for name in READABLE if name not in LOW_BIT_TYPES]  # those that the gguf package decodes
 
 
 def random_blocks(name, rows, blocks):
@@ -26,7 +28,7 @@ def assert_same_bits(ours, theirs):
     np.testing.assert_array_equal(ours.view(np.uint32), theirs.view(np.uint32), strict=True)
 
 
-@pytest.mark.parametrize("name", decoding.COMPILED)
+@pytest.mark.parametrize("name", [name for name in decoding.COMPILED if name in BLOCK_TYPES])
 def test_kernels_give_the_bits_of_the_gguf_package(name):
     kind, data, expected = random_blocks(name, 3000, 1)
     assert_same_bits(decoding.decode_compiled(name, data, gguf.GGML_QUANT_SIZES[kind][0]), expected.reshape(-1))

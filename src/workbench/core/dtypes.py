@@ -206,28 +206,39 @@ _ALIASES = {
 }
 
 
-def _unpack_ggml(name: str, data: Array) -> Array:
+# Most builds of llama.cpp do not know this type. So float8_e4m3fn has no `gguf` name, and is only copied between GGUFs.
+_GGML_FP8 = 43
+
+
+def _unpack_ggml(name: str, values: int, size: int, data: Array) -> Array:
     from workbench.core.ggml import decoding
 
-    return decoding.decode(name, data)
+    return decoding.decode(name, data.reshape(-1, size), values)
+
+
+def _ggml_block(name: str, values: int, size: int, why_unreadable: str = "") -> DType:
+    unpack = partial(_unpack_ggml, name, values, size)
+    return DType(name, "block", size, "float32", values, gguf=name, unpack=unpack, why_unreadable=why_unreadable)
 
 
 @cache
-def ggml_types() -> dict[int, DType]:
-    """Every ggml type by its number in a GGUF file. The gguf package is slow to import, so this is on demand."""
+def ggml_numbers() -> dict[DType, int]:
+    """Every ggml type, with its number in a GGUF file. The gguf package is slow to import, so this is on demand."""
     import gguf
 
     from workbench.core.ggml.codecs import can_decode
+    from workbench.core.ggml.low_bit import LOW_BIT_TYPES
 
     plain = {dtype.gguf: dtype for dtype in TABLE.values()}
-    types = {}
+    numbers = {
+        _ggml_block(name, kind.block_values, kind.block_bytes): kind.number for name, kind in LOW_BIT_TYPES.items()
+    }
+    numbers[TABLE["float8_e4m3fn"]] = _GGML_FP8
     for kind, (values, size) in gguf.GGML_QUANT_SIZES.items():
-        name = kind.name
-        why = "" if can_decode(name) else f"the gguf package has no decoder for {name}"
-        unpack = partial(_unpack_ggml, name)
-        block = DType(name, "block", size, "float32", values, gguf=name, unpack=unpack, why_unreadable=why)
-        types[int(kind)] = plain.get(name, block)
-    return types
+        if kind not in numbers.values():
+            why = "" if can_decode(kind.name) else f"the gguf package has no decoder for {kind.name}"
+            numbers[plain.get(kind.name) or _ggml_block(kind.name, values, size, why)] = int(kind)
+    return numbers
 
 
 def opaque(name: str, why: str, itemsize: int = 0) -> DType:
@@ -255,7 +266,7 @@ def get(spec: object) -> DType:
         )
     key = name.strip().lower()
     found = TABLE.get(key) or _ALIASES.get(key)
-    found = found or next((dtype for dtype in ggml_types().values() if dtype.name.lower() == key), None)
+    found = found or next((dtype for dtype in ggml_numbers() if dtype.name.lower() == key), None)
     if found is None and key in ("fp8", "f8", "float8"):
         raise ArgumentError(f"There are several kinds of {name}. Use float8_e4m3fn, the usual one, or float8_e5m2.")
     if found is None and re.fullmatch(r"i?q\d_(k_)?(m|s|l|xl)", key):

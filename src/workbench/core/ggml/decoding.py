@@ -1,17 +1,18 @@
-"""Decoding of ggml's quantised blocks: by our kernels where they repay their start, or else by the gguf package."""
+"""Decoding of ggml's quantised blocks: by our kernels where they repay their start, or else with NumPy."""
 
 from importlib import import_module
 
-import gguf
 import numpy as np
 
 from workbench.core.ggml.codecs import decode_blocks
+from workbench.core.ggml.low_bit import LOW_BIT_TYPES
 from workbench.core.types import Array
 
 _GRID_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 COMPILED = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
     *_GRID_TYPES,
+    *LOW_BIT_TYPES,
 )
 # The gguf package decodes this many values in a few hundredths of a second; importing Numba takes over ten times that.
 _VALUES_BEFORE_COMPILING = 1 << 22
@@ -19,16 +20,15 @@ _PREVIEW_VALUES = 1 << 16  # reads this small never start the compiler
 _values_decoded = dict.fromkeys(COMPILED, 0)
 
 
-def decode(name: str, data: Array) -> Array:
-    """Flat float32 values of whole blocks of the type called `name`. Both ways give the same bits."""
-    kind = gguf.GGMLQuantizationType[name]
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = data.reshape(-1, size)
+def decode(name: str, blocks: Array, values: int) -> Array:
+    """Flat float32, from a row of bytes for each block of so many values. Both ways give the same bits."""
     if name in _values_decoded:
         if len(blocks) * values > _PREVIEW_VALUES:
             _values_decoded[name] += len(blocks) * values
         if _values_decoded[name] > _VALUES_BEFORE_COMPILING:
             return decode_compiled(name, blocks, values)
+    if name in LOW_BIT_TYPES:
+        return LOW_BIT_TYPES[name].decode(blocks)
     return decode_blocks(name, blocks)
 
 

@@ -8,11 +8,53 @@ from typing import Any
 import gguf
 import numpy as np
 
-from workbench.core.lanes import NO_BIAS, int16_at, join_bits, load_bits, load_fields, store_scaled, table_lookup
+from workbench.core.ggml.low_bit import LOW_BIT_TYPES, levels_by_byte
+from workbench.core.lanes import (
+    NO_BIAS,
+    int16_at,
+    join_bits,
+    load_bits,
+    load_fields,
+    load_grid_rows,
+    store_scaled,
+    table_lookup,
+)
 from workbench.core.simd import float_from_bits, kernel, to_float
 from workbench.core.types import Array
 
 _non_linear, _doubled_e2m1 = table_lookup(gguf.quants.IQ4_NL.kvalues), table_lookup(gguf.quants.MXFP4.kvalues)
+_signs = table_lookup(LOW_BIT_TYPES["Q1_0"].levels * 8)
+_TWO_BIT_LEVELS = levels_by_byte(LOW_BIT_TYPES["Q2_0"]).reshape(-1)
+
+
+@kernel
+def q1_0(data: Array, out: Array) -> None:
+    for block in range(out.size // 128):
+        at = 18 * block
+        scale = to_float(int16_at(data, at))
+        for part in range(8):
+            store_scaled(out, 128 * block + 16 * part, _signs(load_bits(data, at + 2 + 2 * part)), 0, scale, NO_BIAS)
+
+
+@kernel
+def _two_bit_blocks(data: Array, out: Array, values: int) -> None:
+    for block in range(out.size // values):
+        at = (2 + values // 4) * block
+        scale = to_float(int16_at(data, at))
+        for part in range(values // 16):
+            first = np.uint64(at + 2 + 4 * part)
+            four = data[first], data[first + np.uint64(1)], data[first + np.uint64(2)], data[first + np.uint64(3)]
+            store_scaled(out, values * block + 16 * part, load_grid_rows(_TWO_BIT_LEVELS, four), 0, scale, NO_BIAS)
+
+
+@kernel
+def q2_0(data: Array, out: Array) -> None:
+    _two_bit_blocks(data, out, 64)
+
+
+@kernel
+def q2_0_g128(data: Array, out: Array) -> None:
+    _two_bit_blocks(data, out, 128)
 
 
 @kernel

@@ -7,7 +7,6 @@ from collections import Counter
 
 import numpy as np
 
-from workbench.core import dtypes
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import FormatError
 from workbench.core.listing import Listing
@@ -18,6 +17,7 @@ from workbench.formats.gguf.big_endian import big_endian_array
 from workbench.formats.gguf.config import model_config
 from workbench.formats.gguf.header import MAGIC, Entry, read_header
 from workbench.formats.gguf.metadata import Field, Metadata
+from workbench.formats.gguf.tensor_types import dtypes_of
 from workbench.storage.files import File
 
 DEFAULT_ALIGNMENT = 32
@@ -37,7 +37,8 @@ def read(file: File) -> Checkpoint:
     entries = sorted({entry.name: entry for entry in header.entries[::-1]}.values(), key=lambda entry: entry.offset)
     starts = np.array([data_start + min(entry.offset, _FARTHEST) for entry in entries], np.int64)
     names, shapes = [entry.name for entry in entries], [entry.shape for entry in entries]
-    listing = Listing.stored(file.source, names, shapes, [_dtype(entry.type) for entry in entries], starts, file.name)
+    kinds = dtypes_of(entries, file.source.size - data_start, alignment)
+    listing = Listing.stored(file.source, names, shapes, kinds, starts, file.name)
     if header.big_endian:
         places = enumerate(zip(starts.tolist(), shapes, listing.dtypes, strict=True))
         listing = listing.with_arrays({row: big_endian_array(file.source, *place) for row, place in places})
@@ -54,11 +55,6 @@ def read(file: File) -> Checkpoint:
     if not findings:
         findings += _check_padding(file, listing, starts, ends, data_start, alignment)
     return Checkpoint(listing, "gguf", metadata, model_config(metadata, listing), tuple(findings), extra=metadata)
-
-
-def _dtype(number: int) -> dtypes.DType:
-    known = dtypes.ggml_types().get(number)
-    return known or dtypes.opaque(f"ggml type {number}", f"the gguf package knows no tensor type {number}")
 
 
 def _metadata(file: File, fields: list[tuple[str, Field]]) -> tuple[Metadata, list[Finding]]:

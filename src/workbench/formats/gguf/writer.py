@@ -87,7 +87,7 @@ def _string(text: str) -> bytes:
 def lay_out_gguf(listing: Listing, fields: Mapping[str, Field]) -> Layout:
     """One file with exactly these tensors and this metadata."""
     alignment = fields[_ALIGNMENT].value if _ALIGNMENT in fields else DEFAULT_ALIGNMENT
-    numbers = {dtype: number for number, dtype in dtypes.ggml_types().items()}
+    numbers = dtypes.ggml_numbers()
     padded = listing.nbytes + -listing.nbytes % alignment
     starts = starts_of(padded)
     parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(listing), len(fields))]
@@ -104,7 +104,11 @@ class GgufWriter(Writer):
     can_shard = True
 
     def can_name(self, dtype: DType) -> bool:
-        return dtype.gguf is not None
+        if dtype.gguf is not None:
+            return True
+        # The program that the opened file is for knows its types, though other builds of llama.cpp may not.
+        opened = self.checkpoint.opened if self.checkpoint.format == "gguf" else None
+        return opened is not None and dtype in dtypes.ggml_numbers() and dtype in set(opened.dtypes)
 
     def lay_out(self, shards: Sequence[Listing]) -> list[Layout]:
         fields = self._fields()
