@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from workbench.core.names import factorize
 from workbench.core.types import Array
 
 _SEGMENT = re.compile(r"[^./]*[./]?")
@@ -25,8 +25,8 @@ class ModuleTree:
     """`modules` has one entry a tensor. Without `nested` they are plain groups, and dots mean nothing."""
 
     def __init__(self, modules: Array, nested: bool = True) -> None:
-        self.codes, distinct = pd.factorize(modules, use_na_sentinel=False)
-        self.modules: list[str] = [str(module) for module in distinct.tolist()]
+        self.codes, distinct = factorize(np.fromiter(map(str, modules), object, len(modules)))
+        self.modules: list[str] = distinct.tolist()
         self.root = Node("", "", list(range(len(self.modules))))
         self.nested = nested
 

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workbench.core.errors import ArgumentError
+from workbench.core.names import factorize
 from workbench.core.text import byte_size, share_text, short_count
 from workbench.core.types import Array
 from workbench.views.colours import GREY, NAN_COLOUR, PALETTE
@@ -102,7 +103,7 @@ def by_layer(
     _require_rows(table)
     combine = combine or COMBINE.get(value, "mean")
     values = pd.Series(table[value].to_numpy(np.float64, na_value=np.nan))
-    rows, modules = pd.factorize(table["module"])
+    rows, modules = factorize(table["module"].to_numpy(object))
     columns, layers = pd.factorize(table[across], sort=True)
     if len(layers) > _MOST_COLUMNS:
         raise ArgumentError(f"{len(layers):,} values of {across} do not fit in a plot. Select up to {_MOST_COLUMNS}.")
