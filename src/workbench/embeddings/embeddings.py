@@ -27,8 +27,10 @@ if TYPE_CHECKING:
 _MOST_COMPARED = 4096  # rows in a similarity matrix, which then fills 134 MB
 
 
-def find_embeddings(checkpoint: Checkpoint, name: str | None = None, tokenizer: Any = None) -> "Embeddings":
-    return Embeddings(open_table(checkpoint, name, tokenizer))
+def find_embeddings(
+    checkpoint: Checkpoint, name: str | None = None, tokenizer: Any = None, grid: Any = None
+) -> "Embeddings":
+    return Embeddings(open_table(checkpoint, name, tokenizer, grid))
 
 
 class Embeddings:
@@ -65,6 +67,11 @@ class Embeddings:
         """Has `encode(text)` and `decode(ids)`; None where no tokenizer was found."""
         return self._source.tokenizer
 
+    @property
+    def grid(self) -> tuple[int, int] | None:
+        """For a picture's position table, the number of patches down and across; None where that is not known."""
+        return self._source.grid[:2] if self._source.grid else None
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -90,14 +97,11 @@ class Embeddings:
 
     def token(self, token: int | str | bytes) -> str:
         """A token as it is shown: `␣` for a space, and escapes for newlines and raw bytes. "" where there is none."""
-        return self._texts([self.id(token)])[0]
-
-    def _texts(self, ids: Any) -> list[str]:
-        return [self.tokenizer.shown(token) for token in ids] if self.tokenizer else [""] * len(ids)
+        return self._source.texts([self.id(token)])[0]
 
     def _frame(self, ids: Any, **columns: Any) -> TokenFrame:
         ids = np.asarray(ids, np.int64)
-        return TokenFrame({"id": ids, "token": pd.Series(self._texts(ids.tolist()), dtype=str), **columns})
+        return TokenFrame({"id": ids, "token": pd.Series(self._source.texts(ids.tolist()), dtype=str), **columns})
 
     @cached_property
     def _vocabulary(self) -> TokenFrame:
@@ -215,8 +219,10 @@ class Embeddings:
             result.insert(0, "query", np.repeat(asked.labels, kept.sum(axis=1)))
         return result
 
-    def similarity(self, tokens: Any, others: Any = None, *, metric: str = "cosine") -> pd.DataFrame:
+    def similarity(self, tokens: Any = None, others: Any = None, *, metric: str = "cosine") -> pd.DataFrame:
         """Each of `tokens` against each of `others`, or against each other. The result's `.plot()` draws it.
+
+        No tokens means every row. For a grid of patches, the plot then has a small map at each patch's place.
 
         >>> wb.example().embeddings().similarity([" cat", " dog", " red"]).round(0).abs()
               ␣cat  ␣dog  ␣red
@@ -224,6 +230,7 @@ class Embeddings:
         ␣dog   1.0   1.0   0.0
         ␣red   0.0   0.0   1.0
         """
+        tokens = slice(None) if tokens is None else tokens
         sides = [self._queries.some_ids(side) for side in (tokens, tokens if others is None else others)]
         if max(map(len, sides)) > _MOST_COMPARED:
             raise ArgumentError(
@@ -234,6 +241,8 @@ class Embeddings:
         down, across = ([self._queries.label(token) for token in side.tolist()] for side in sides)
         result = Similarities(scores, down, across)
         result.attrs["metric"] = metric
+        if self._source.positions:
+            result.attrs["positions"] = self._source.positions
         return result
 
     def project(self, tokens: Any = None, components: int = 2, *, executor: ExecutorLike = None) -> pd.DataFrame:
@@ -258,6 +267,8 @@ class Embeddings:
             columns["group"] = np.repeat(list(map(str, groups)), list(map(len, members)))
         result = Projection(self._frame(ids, **columns))
         result.attrs["explained"] = tuple(found.explained.tolist())
+        if self._source.positions:
+            result.attrs["positions"] = self._source.positions
         return result
 
     def plot(self, tokens: Any = None, *, ax: Any = None, title: str | None = None) -> "Figure":
@@ -289,9 +300,11 @@ class Embeddings:
 
     def __repr__(self) -> str:
         tokens = plural(len(self.tokenizer), "token") if self.tokenizer else "no tokenizer"
+        if self._source.positions:
+            tokens = f"{self.grid[0]} × {self.grid[1]} patches" if self.grid else "positions"
         return printable(f"<Embeddings {self.name!r}: {self.shape[0]:,} × {self.shape[1]:,} {self.dtype}, {tokens}>")
 
     def _repr_html_(self) -> str:
         source = self._source
         ids = np.unique(np.linspace(0, min(len(self), len(self.tokenizer or self)) - 1, 6).astype(int))
-        return embeddings_html(source.name, source.store_name, source.facts(), source.structure(), self, ids)
+        return embeddings_html(source, ids)

@@ -60,12 +60,14 @@ class Queries:
 
     def label(self, token: int) -> str:
         """A token's text, or its id where it has none."""
-        return (self._table.tokenizer.shown(token) if self._table.tokenizer else "") or str(token)
+        return self._table.texts([token])[0] or str(token)
 
     def id(self, token: Any) -> int:
         token = token if _is_one_token(token) else _plain(token)
         if not _is_one_token(token):
             raise ArgumentError(f"A token is an id or text, not {token!r:.60}.")
+        if self._table.grid and not _is_id(token):
+            return self._patch(token)
         found = int(token) if _is_id(token) else self.tokenizer(token).token_id(token)
         if -self._rows <= found < self._rows:
             return found % self._rows
@@ -76,6 +78,16 @@ class Queries:
             f"{token!r:.80} is token {found}, but {rows}. The tokenizer is longer than the table: "
             "use the tokenizer that the model was saved with, or resize the embeddings."
         )
+
+    def _patch(self, label: str | bytes) -> int:
+        labels = self._table.patch_labels
+        wanted = label.replace(", ", ",") if isinstance(label, str) else ""
+        if wanted not in labels:
+            raise UnknownNameError(
+                f"{self._table.name!r} has no row {label!r:.60}. A patch goes by its row and column in the picture, "
+                f"and the rows run from {labels[0]!r} to {labels[-1]!r}."
+            )
+        return labels.index(wanted)
 
     def ids(self, tokens: Any) -> Array:
         """The ids of one token, a list, a slice, a mask, a table with an `id` column, or a dict of such groups."""

@@ -1,9 +1,13 @@
 """A token table in its store: which matrix it is, its tokenizer, its output head, and how well they fit."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from workbench import quantised
@@ -16,9 +20,10 @@ from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size, plural, shape_text, short_count, some
 from workbench.embeddings.rows import RESERVED
-from workbench.embeddings.table import find_token_table
+from workbench.embeddings.table import find_table
 from workbench.models.config import INITIAL_STD_KEYS, stated_tie, text_part
 from workbench.models.ends import find_output_head, table_is_head, token_tables
+from workbench.models.positions import Grid, Positions, positions_of
 from workbench.tokens.finding import TEXT_ENCODER, find_tokenizer, pipeline_tokenizer
 from workbench.tokens.vocabulary import Tokenizer
 
@@ -35,11 +40,27 @@ class TokenTable:
     of_tokens: bool  # its rows stand for tokens, whether or not their text is known
     is_input: bool  # it is the model's main table, which a head may be tied to
     checkpoint: Checkpoint
+    positions: Positions | None = None  # where its rows stand for those
     _tie: tuple[bool | None, list[Finding]] | None = field(default=None, repr=False)
 
     @property
     def store_name(self) -> str:
         return self.checkpoint.name
+
+    @property
+    def grid(self) -> Grid | None:
+        return self.positions.grid if self.positions else None
+
+    @cached_property
+    def patch_labels(self) -> list[str]:
+        """Where the rows are a grid of patches, the name of each."""
+        return self.grid.labels() if self.grid else []
+
+    def texts(self, ids: Iterable[int]) -> list[str]:
+        """What rows are shown as: a token, a patch's place, or else ""."""
+        if self.tokenizer:
+            return list(map(self.tokenizer.shown, ids))
+        return [self.patch_labels[row] if self.grid else "" for row in ids]
 
     @property
     def is_live(self) -> bool:
@@ -76,6 +97,8 @@ class TokenTable:
         return sizes | ({"tokens": f"{len(self.tokenizer):,}"} if self.tokenizer else {}) | {"dtype": self.stored_as}
 
     def _fit(self) -> list[Finding]:
+        if self.positions and self.positions.note:
+            return [self._finding("note", self.positions.note)]
         if self.tokenizer is None:
             message = "No tokenizer was found, so rows go by id. For token text, use store.embeddings(tokenizer=path)."
             return [self._finding("note", message)] if self.of_tokens else []
@@ -165,18 +188,16 @@ class TokenTable:
         return findings
 
 
-def open_table(checkpoint: Checkpoint, name: str | None, given: Any) -> TokenTable:
+def open_table(checkpoint: Checkpoint, name: str | None, given: Any, grid: Any = None) -> TokenTable:
     """The matrix called `name`, or else the token table, with the tokenizer `given` or the one that belongs to it."""
-    chosen = find_token_table(checkpoint) if name is None else name
+    chosen = find_table(checkpoint) if name is None else name
     if chosen in checkpoint.absent:
         raise UnknownNameError(f"{chosen!r} is lost: {checkpoint.absent[chosen]}.")
     checkpoint, scheme = _unpacked(checkpoint, chosen)
-    array = readable(chosen, checkpoint.listing[chosen])
-    if len(array.shape) != 2 or not array.size or array.dtype.kind == "complex":
-        raise ArgumentError(
-            f"{chosen!r} is {array.dtype} of shape {shape_text(array.shape)}, but embeddings are a matrix of real "
-            "numbers with one row a token. Choose another tensor, or use store.reshape() first."
-        )
+    positions = positions_of(checkpoint, chosen, None if grid is None else _grid_sides(grid))
+    array = _as_matrix(chosen, readable(chosen, checkpoint.listing[chosen]), positions)
+    if positions and given is None:
+        return TokenTable(chosen, array, scheme, None, False, False, checkpoint, positions)
     tables, rows = token_tables(checkpoint), array.shape[0]
     of_tokens = chosen in tables or any(checkpoint.listing[table].shape[0] == rows for table in tables)
     tokenizer = find_tokenizer(checkpoint, given) if given is not None else _own_tokenizer(checkpoint, chosen)
@@ -184,6 +205,27 @@ def open_table(checkpoint: Checkpoint, name: str | None, given: Any) -> TokenTab
         tokenizer = None  # the rows are positions or neurons, say
     is_input = tables[:1] == [chosen]
     return TokenTable(chosen, array, scheme, tokenizer, of_tokens or bool(tokenizer), is_input, checkpoint)
+
+
+def _grid_sides(grid: Any) -> tuple[int, int]:
+    sides = tuple(grid) if isinstance(grid, tuple | list) else ()
+    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and side > 0 for side in sides):
+        raise ArgumentError(f"grid= is the number of patches down and across, such as (14, 14), not {grid!r:.60}.")
+    return int(sides[0]), int(sides[1])
+
+
+def _as_matrix(name: str, array: LazyArray, positions: Positions | None) -> LazyArray:
+    """One row for each token or position."""
+    shape = array.shape
+    has_rows = len(shape) == 2 or positions is not None
+    if not has_rows or not array.size or array.dtype.kind == "complex":
+        raise ArgumentError(
+            f"{name!r} is {array.dtype} of shape {shape_text(shape)}, but embeddings are a matrix of real "
+            "numbers with one row a token. Choose another tensor, or use store.reshape() first."
+        )
+    if positions and positions.channels_first:
+        return layout.transpose(layout.reshape(array, (shape[-3], shape[-2] * shape[-1])))
+    return array if len(shape) == 2 else layout.reshape(array, (prod(shape[:-1]), shape[-1]))
 
 
 def _own_tokenizer(checkpoint: Checkpoint, name: str) -> Tokenizer | None:

@@ -1,11 +1,24 @@
-"""Choosing the token table where the user named none."""
+"""Choosing the table where the user named none."""
 
 from workbench import quantised
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, UnknownNameError
 from workbench.core.text import plural, shape_text, some
 from workbench.models.ends import matrices_of, token_tables
+from workbench.models.positions import position_tables
 from workbench.models.roles import Role, role_of
+
+
+def find_table(checkpoint: Checkpoint) -> str:
+    """The name of the token table or, in a model that has none, of its one position table."""
+    positions = [] if token_tables(checkpoint) or _packed_or_lost_tables(checkpoint) else position_tables(checkpoint)
+    return positions[0] if len(positions) == 1 else find_token_table(checkpoint)
+
+
+def _packed_or_lost_tables(checkpoint: Checkpoint) -> list[str]:
+    packing = quantised.detect(checkpoint)  # its codes may go by another name, such as weight_packed
+    names = [*(packing.modules if packing else ()), *checkpoint.absent]
+    return [name for name in names if role_of(name) is Role.TOKEN_TABLE]
 
 
 def find_token_table(checkpoint: Checkpoint) -> str:
@@ -17,11 +30,10 @@ def find_token_table(checkpoint: Checkpoint) -> str:
     """
     if tables := token_tables(checkpoint):
         return tables[0]
-    packing = quantised.detect(checkpoint)  # its codes may go by another name, such as weight_packed
-    if tables := [name for name in (packing.modules if packing else ()) if role_of(name) is Role.TOKEN_TABLE]:
+    if tables := _packed_or_lost_tables(checkpoint):
+        if tables[0] in checkpoint.absent:
+            raise UnknownNameError(f"The token table {tables[0]!r} is lost: {checkpoint.absent[tables[0]]}.")
         return tables[0]
-    if lost := [name for name in checkpoint.absent if role_of(name) is Role.TOKEN_TABLE]:
-        raise UnknownNameError(f"The token table {lost[0]!r} is lost: {checkpoint.absent[lost[0]]}.")
     matrices = matrices_of(checkpoint)
     if len(matrices) == 1:
         return next(iter(matrices))

@@ -36,7 +36,7 @@ def matrices_of(checkpoint: Checkpoint) -> dict[str, Shape]:
     return {name: shape for name, shape in pairs if len(shape) == 2}
 
 
-def _with_role(role: Role, matrices: Shapes) -> dict[str, str]:
+def names_with_role(role: Role, matrices: Shapes) -> dict[str, str]:
     """The matrices that have a role, each with the ending that says so."""
     # One quick search for the endings' last words spares most of 100,000 names the full match.
     last_words = {ending if "." not in ending else ending.partition(".")[0] for ending in roles.NAMES[role]}
@@ -60,7 +60,7 @@ def rank_token_tables(matrices: Shapes) -> list[str]:
             shortness=-matrices[name][0],
             name_length=len(name),
         )
-        for name, ending in _with_role(Role.TOKEN_TABLE, matrices).items()
+        for name, ending in names_with_role(Role.TOKEN_TABLE, matrices).items()
     }
     return sorted(doubts, key=lambda name: (doubts[name], name))
 
@@ -80,7 +80,7 @@ def find_output_head(checkpoint: Checkpoint, table: str) -> str | None:
 
     heads = [
         name
-        for name, ending in _with_role(Role.HEAD, matrices).items()
+        for name, ending in names_with_role(Role.HEAD, matrices).items()
         if fits(name, ending) and part_of(name, 2) is part_of(table, 2)
     ]
     return min(heads, key=lambda name: (rows not in matrices[name], len(name)), default=None)

@@ -272,14 +272,17 @@ class Store(Mapping[str, Tensor], Arithmetic):
         """
         return check(self.checkpoint, values, executor)
 
-    def embeddings(self, name: str | None = None, tokenizer: Any = None) -> "Embeddings":
+    def embeddings(
+        self, name: str | None = None, tokenizer: Any = None, *, grid: tuple[int, int] | None = None
+    ) -> "Embeddings":
         """The token table, or the matrix called `name`, with token text beside each row.
 
         `tokenizer` is a file, a folder or a `tokenizers` object; by default it is looked for beside the weights.
+        A position table will do too. `grid` is its number of patches down and across, where no config gives that.
         """
         from workbench.embeddings.embeddings import find_embeddings
 
-        return find_embeddings(self.checkpoint, name, tokenizer)
+        return find_embeddings(self.checkpoint, name, tokenizer, grid)
 
     def optimizer(self, model: Any = None, *, frozen: Selector = None, names: Sequence[str] | None = None) -> "Store":
         """The optimiser's state as a store, named by parameter, as in `model.norm.weight.exp_avg_sq`.

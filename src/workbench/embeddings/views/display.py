@@ -1,16 +1,16 @@
 """Static displays of embeddings, and DataFrames that keep token text as text."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.plotting import PlotAccessor
 
-from workbench.core.checkpoint import Finding
 from workbench.core.errors import ArgumentError, WorkbenchError
+from workbench.core.row_scan import read_rows
 from workbench.core.text import number, shown_name
 from workbench.core.types import Array
+from workbench.embeddings.source import TokenTable
 from workbench.views import html
 from workbench.views.html import Html, tag
 
@@ -67,14 +67,14 @@ class Similarities(TokenFrame):
     plot = property(_OwnPlot)  # type: ignore[assignment]
 
 
-def _preview(embeddings: Any, ids: Array) -> Html:
+def _preview(source: TokenTable, ids: Array) -> Html:
     try:
-        rows = embeddings[ids].astype(np.float64)
+        rows = read_rows(source.array, ids).astype(np.float64)
     except WorkbenchError as error:
         return html.banner("error", error)
     columns: dict[str, Any] = {"id": ids}
-    if embeddings.tokenizer:
-        columns["token"] = list(map(embeddings.token, ids))
+    if source.tokenizer or source.grid:
+        columns["token"] = source.texts(ids.tolist())
     columns["norm"] = np.hypot.reduce(rows, axis=1, initial=0)
     more = " …" if rows.shape[1] > _PREVIEW_VALUES else ""
     columns["values"] = [", ".join(map(number, row[:_PREVIEW_VALUES])) + more for row in rows]
@@ -83,10 +83,11 @@ def _preview(embeddings: Any, ids: Array) -> Html:
     )
 
 
-def embeddings_html(
-    name: str, store: str, facts: Mapping[str, str], findings: Sequence[Finding], embeddings: Any, ids: Array
-) -> Html:
+def embeddings_html(source: TokenTable, ids: Array) -> Html:
     """The overview of an `Embeddings`, which reads only the rows `ids`."""
-    banners = (html.banner(finding.severity, finding.message) for finding in findings)
-    hint = html.quiet("Next: .neighbors(token), .search(text), .table, .project(tokens), .explore()")
-    return html.page(name, shown_name(store), html.facts(facts), _preview(embeddings, ids), *banners, hint)
+    banners = (html.banner(finding.severity, finding.message) for finding in source.structure())
+    calls = ".neighbors(token), .search(text), .table, .project(tokens), .explore()"
+    if source.positions:
+        calls = ".similarity().plot(), .project().plot(), .neighbors(row), .table"
+    body = html.facts(source.facts()), _preview(source, ids), *banners, html.quiet(f"Next: {calls}")
+    return html.page(source.name, shown_name(source.store_name), *body)

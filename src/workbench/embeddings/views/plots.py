@@ -1,6 +1,7 @@
 """Plots of embedding rows."""
 
 from collections.abc import Sequence
+from math import ceil, log2
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from workbench.core.errors import ArgumentError
 from workbench.core.text import plural
 from workbench.core.types import Array
 from workbench.embeddings.rows import norm_edges
+from workbench.embeddings.views import position_plots
 from workbench.embeddings.views.label_layout import place_labels
 from workbench.views.colours import GREY, NAN_COLOUR, PALETTE
 from workbench.views.figures import (
@@ -21,6 +23,7 @@ from workbench.views.figures import (
     add_legend,
     clip_to_cells,
     colour_bar,
+    footnote,
     label,
     log_counts,
     new_figure,
@@ -40,20 +43,18 @@ def scatter(points: pd.DataFrame, figsize: tuple[float, float] = (8, 5.2)) -> Fi
         raise ArgumentError("The plot needs the columns id, token, pc1 and pc2. Project onto two components or more.")
     points = points.dropna(subset=["pc1", "pc2"])
     figure, axes = new_figure(*figsize)
-    crowded = len(points) > 2000
-    style: dict[str, Any] = {"s": 3 if crowded else 28, "alpha": 0.35 if crowded else 1, "linewidths": 0}
-    groups = list(points.groupby("group", sort=False)) if "group" in points else [("", points)]
-    marks = [axes.scatter(part["pc1"], part["pc2"], rasterized=crowded, **style) for _, part in groups]
-    if "group" in points:
-        names = [label(name, 30) for name, _ in groups[:_MOST_GROUPS]]
-        add_legend(figure, marks[:_MOST_GROUPS], names, loc="outside upper center", ncols=6)
+    xy, positions = points[["pc1", "pc2"]].to_numpy(), points.attrs.get("positions")
+    if positions and "group" not in points and len(points):
+        chosen, crowded = position_plots.mark(axes, points["id"].to_numpy(), xy, positions.grid), False
+    else:
+        crowded = len(points) > 2000
+        _mark_groups(figure, axes, points, xy, crowded)
+        # In a crowd, the outermost points are the ones with room for a label.
+        chosen = np.argsort(-np.hypot(*xy.T))[:_MOST_LABELS] if len(xy) > _MOST_LABELS else np.arange(len(xy))
     shares = [f" ({share:.0%} of the variance)" for share in points.attrs.get("explained", ())] + ["", ""]
     axes.set(xlabel=f"first component{shares[0]}", ylabel=f"second component{shares[1]}")
     axes.margins(0.1)
 
-    # In a crowd, the outermost points are the ones with room for a label.
-    xy = points[["pc1", "pc2"]].to_numpy()
-    chosen = np.argsort(-np.hypot(*xy.T))[:_MOST_LABELS] if len(xy) > _MOST_LABELS else np.arange(len(xy))
     texts = [label(text or token, 24) for token, text in points[["id", "token"]].iloc[chosen].to_numpy()]
     figure.draw_without_rendering()
     spots = axes.transData.transform(xy[chosen]) * 72 / figure.dpi
@@ -69,29 +70,58 @@ def scatter(points: pd.DataFrame, figsize: tuple[float, float] = (8, 5.2)) -> Fi
     return figure
 
 
-def _name_ticks(axis: Any, names: Sequence[object], **style: Any) -> None:
+def _mark_groups(figure: Figure, axes: Any, points: pd.DataFrame, xy: Array, crowded: bool) -> None:
+    style: dict[str, Any] = {"s": 3 if crowded else 28, "alpha": 0.35 if crowded else 1, "linewidths": 0}
+    groups = points.groupby("group", sort=False).indices if "group" in points else {"": np.arange(len(xy))}
+    marks = [axes.scatter(*xy[places].T, rasterized=crowded, **style) for places in groups.values()]
+    if "group" in points:
+        names = [label(name, 30) for name in list(groups)[:_MOST_GROUPS]]
+        add_legend(figure, marks[:_MOST_GROUPS], names, loc="outside upper center", ncols=6)
+
+
+def _name_ticks(axis: Any, names: Sequence[object], are_positions: bool = False, **style: Any) -> None:
     if len(names) <= _MOST_TICKS:
         axis.set_ticks(range(len(names)), [label(name, 24) for name in names], **style)
+    elif are_positions:
+        places = np.arange(0, len(names), 2 ** ceil(log2(len(names) / 10)))
+        axis.set_ticks(places, [label(names[place], 24) for place in places], **style)
 
 
 def matrix(scores: pd.DataFrame, figsize: tuple[float, float] | None = None) -> Figure:
-    """A similarity matrix, with its numbers where they fit."""
+    """A similarity matrix, with its numbers where they fit. That of a whole grid of patches is cut into maps."""
     values, metric = scores.to_numpy(np.float64), scores.attrs.get("metric", "similarity")
-    height, width = (min(1.6 + 0.42 * size, 10) for size in values.shape)
-    figure, axes = new_figure(*figsize or (width + 1.2, height))
     top = 1 if metric == "cosine" else np.abs(values[np.isfinite(values)]).max(initial=0) or 1
-    limits = {"vmin": -top, "vmax": 0 if metric == "euclidean" else top}
-    image = axes.imshow(values, _DISTANCES if metric == "euclidean" else _SIGNED, **limits)
-    _name_ticks(axes.xaxis, list(scores.columns), rotation=45, ha="right", rotation_mode="anchor")
-    _name_ticks(axes.yaxis, list(scores.index))
-    axes.spines[:].set_visible(False)
+    colouring: dict[str, Any] = {"cmap": _SIGNED, "vmin": -top, "vmax": top}
+    if metric == "euclidean":
+        colouring |= {"cmap": _DISTANCES, "vmax": 0}
+    positions = scores.attrs.get("positions")
+    if positions and positions.grid and position_plots.holds_every_patch(scores, positions.grid):
+        figure, image = position_plots.patch_maps(scores, positions.grid, figsize, colouring)
+    else:
+        figure, image = _cells(scores, figsize, colouring)
+    image.axes.spines[:].set_visible(False)
+    colour_bar(image, image.axes, label="minus the distance" if metric == "euclidean" else metric, shrink=0.8)
+    return figure
+
+
+def _cells(scores: pd.DataFrame, figsize: tuple[float, float] | None, colouring: dict[str, Any]) -> tuple[Figure, Any]:
+    values, positions = scores.to_numpy(np.float64), scores.attrs.get("positions")
+    longest = 6.5 if positions and max(values.shape) > _MOST_TICKS else 10
+    height, width = (min(1.6 + 0.42 * size, longest) for size in values.shape)
+    figure, axes = new_figure(*figsize or (width + 1.2, height))
+    image = axes.imshow(values, **colouring)
+    _name_ticks(axes.xaxis, list(scores.columns), bool(positions), rotation=45, ha="right", rotation_mode="anchor")
+    _name_ticks(axes.yaxis, list(scores.index), bool(positions))
+    if positions:
+        axes.set(xlabel="position", ylabel="position")
+        if positions.note and not positions.grid:
+            footnote(figure, "The grid of these patches is not known. For a map of each, use store.embeddings(grid=).")
     if max(values.shape) <= _MOST_NUMBERED:
         for (row, column), value in np.ndenumerate(values):
             dark = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.45
-            text = f"{value:.2f}" if top < 10 else f"{value:.0f}"
+            text = f"{value:.2f}" if colouring["vmin"] > -10 else f"{value:.0f}"
             axes.text(column, row, text, ha="center", va="center", fontsize=8, color="white" if dark else "#111")
-    colour_bar(image, axes, label="minus the distance" if metric == "euclidean" else metric, shrink=0.8)
-    return figure
+    return figure, image
 
 
 def strips(rows: Array, names: Sequence[str]) -> Figure:
