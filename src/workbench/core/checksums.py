@@ -51,7 +51,7 @@ class Checksums:
         self._members: Spans | None = None
 
     def add(self, start: int, size: int, crc: int) -> None:
-        self._numbers.extend((start, start + size, crc))
+        self._numbers.fromlist([start, start + size, crc])
         self._members = None
 
     def members(self) -> Spans:

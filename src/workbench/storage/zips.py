@@ -5,9 +5,9 @@
 
 import struct
 from collections.abc import Mapping
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import msgspec
 from zlib_ng import zlib_ng
 
 from workbench.core import limits
@@ -34,7 +34,7 @@ _TAIL_BYTES = (64 << 10) + 128  # the end records, and the longest comment
 _NEAR_BYTES, _SPAN_BYTES = 16 << 10, 4 << 20
 
 
-class Member(NamedTuple):
+class Member(msgspec.Struct, frozen=True, gc=False):
     header: int  # where its own header starts
     size: int
     packed_size: int
@@ -63,14 +63,14 @@ class Archive:
 
     def locate(self, name: str) -> tuple[ByteSource, int, int]:
         """A source that holds a member's bytes, their offset in it, and how many of them the archive has."""
-        header, size, packed_size, method, flags, crc = self.members[name]
+        header, size, packed_size, method, flags, crc = msgspec.structs.astuple(self.members[name])
         source = self.source
         start = None if source.remote else _data_start(*self.buffer.around(header, _LOCAL_HEADER.size), header)
         if start and method == _STORED and not flags & _ENCRYPTED:
-            present = max(0, min(size, packed_size, source.size - start))
-            if present == size:
-                _expect_crc(source, start, size, crc)
-            return source, start, present
+            if size > packed_size or start + size > source.size:
+                return source, start, max(0, min(packed_size, source.size - start))
+            _expect_crc(source, start, size, crc)
+            return source, start, size
         where = f"{printable(name, 200)} in {source.name}"
         if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
             how = "encrypted" if flags & _ENCRYPTED else f"compressed by zip method {method}, not stored or deflated"

@@ -51,7 +51,7 @@ class Machine:
     def __init__(self, data: bytes, start: int, where: str) -> None:
         self.data, self.at, self.where = data, start, where
         self.base, self.end = 0, len(data)  # where `data` starts in the file, and where the pickle must have ended
-        self.refill_at = sys.maxsize  # past here, `data` may not hold a whole opcode
+        self.refill_at = len(data)  # past here, `data` may not hold a whole opcode
         self.skipped = 0
         self.stack: list[Any] = []
         self.marks: list[int] = []
@@ -72,7 +72,7 @@ class Machine:
     def run(self, most_steps: int) -> bool:
         """Whether the pickle ended in time. The opcodes that each tensor takes are inline, the commonest first."""
         data, at, stack, marks, memo = self.data, self.at, self.stack, self.marks, self.memo
-        push, pop, refill_at = stack.append, stack.pop, self.refill_at
+        refill_at = self.refill_at
         try:
             for _ in repeat(None, most_steps):
                 if at > refill_at:
@@ -80,53 +80,50 @@ class Machine:
                     self._fill(_LONGEST_INLINE)
                     data, at, refill_at = self.data, self.at, self.refill_at
                 code = data[at]
+                if code == 0x72 and _U32(data, at + 1)[0] == len(memo):  # LONG_BINPUT, which follows most opcodes
+                    memo.append(stack[-1])
+                    at += 5
+                    code = data[at]
                 at += 1
-                if code == 0x72:  # LONG_BINPUT
-                    index = _U32(data, at)[0]
-                    if index == len(memo):
-                        memo.append(stack[-1])
-                    else:
-                        self._remember(index)
-                    at += 4
+                if code == 0x68:  # BINGET
+                    stack.append(memo[data[at]])
+                    at += 1
+                elif code == 0x4B:  # BININT1
+                    stack.append(data[at])
+                    at += 1
                 elif code == 0x94:  # MEMOIZE
                     memo.append(stack[-1])
-                elif code == 0x4B:  # BININT1
-                    push(data[at])
-                    at += 1
-                elif code == 0x68:  # BINGET
-                    push(memo[data[at]])
-                    at += 1
                 elif code == 0x28:  # MARK
                     marks.append(len(stack))
                 elif code == 0x74:  # TUPLE
                     mark = marks.pop()
                     stack[mark:] = (tuple(stack[mark:]),)
                 elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
-                    args = pop()
+                    args = stack.pop()
                     stack[-1] = Call(stack[-1], args)
-                elif code == 0x6A:  # LONG_BINGET
-                    push(memo[_U32(data, at)[0]])
-                    at += 4
                 elif code == 0x58 and (stop := at + 4 + _U32(data, at)[0]) <= refill_at:  # BINUNICODE
                     start, at = at + 4, stop
-                    push(data[start:at].decode("utf-8", "surrogatepass"))
+                    stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+                elif code in _CONSTANTS:
+                    stack.append(_CONSTANTS[code])
                 elif code == 0x86:  # TUPLE2
-                    last = pop()
+                    last = stack.pop()
                     stack[-1] = (stack[-1], last)
                 elif code == 0x85:  # TUPLE1
                     stack[-1] = (stack[-1],)
-                elif code in _CONSTANTS:
-                    push(_CONSTANTS[code])
                 elif code == 0x51:  # BINPERSID
                     stack[-1] = Persistent(stack[-1])
                     self.references.append(stack[-1])
+                elif code == 0x6A:  # LONG_BINGET
+                    stack.append(memo[_U32(data, at)[0]])
+                    at += 4
                 elif code == 0x62:  # BUILD
-                    state = pop()
+                    state = stack.pop()
                     if type(stack[-1]) is not Call:
                         raise TypeError("state is given to something that is not an object")
                     stack[-1].state = state
                 elif code == 0x7D:  # EMPTY_DICT
-                    push(Pairs())
+                    stack.append(Pairs())
                 elif code == 0x75:  # SETITEMS
                     self._put(self._pop_to_mark(), as_pairs=True)
                 elif code == 0x71:  # BINPUT
@@ -138,10 +135,10 @@ class Machine:
                 elif code == 0x8C:  # SHORT_BINUNICODE
                     start = at + 1
                     at = start + data[at]
-                    push(data[start:at].decode("utf-8", "surrogatepass"))
+                    stack.append(data[start:at].decode("utf-8", "surrogatepass"))
                 elif code in _NUMBERS:
                     number = _NUMBERS[code]
-                    push(number.unpack_from(data, at)[0])
+                    stack.append(number.unpack_from(data, at)[0])
                     at += number.size
                 elif code == 0x2E:  # STOP
                     return True
@@ -257,6 +254,8 @@ class Machine:
                     push(old_text(codecs.escape_decode(self._line()[1:-1])[0]))  # type: ignore[arg-type]
             case "V":
                 push(self._line().decode("raw-unicode-escape"))
+            case "r":  # LONG_BINPUT
+                self._remember(self._unsigned(4))
             case "p":  # PUT
                 self._remember(int(self._line()))
             case "g":  # GET

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
+
 from workbench.core import limits
 from workbench.core.sources import ByteSource
 
@@ -12,7 +14,13 @@ class Global(NamedTuple):
     path: str
 
 
-class Persistent(NamedTuple):
+class _Record(msgspec.Struct, eq=False):
+    """A large file has several for each tensor, and a Struct is made in a third of a plain class's time."""
+
+    __repr__ = object.__repr__  # printing what it holds might never end
+
+
+class Persistent(_Record):
     """A reference to data outside the pickle, such as a tensor's storage."""
 
     id: Any
@@ -48,16 +56,14 @@ def old_text(data: bytes) -> OldText:
     return OldText(data.decode(errors="surrogateescape"))
 
 
-class Call:
+class Call(_Record):
     """An object that unpickling would make by calling `function`, and what would then be put into it."""
 
-    __slots__ = ("args", "function", "items", "pairs", "state")
-
-    def __init__(self, function: Any, args: Any) -> None:
-        self.function, self.args = function, args
-        self.state: Any = None
-        self.pairs: Pairs | None = None
-        self.items: list[Any] | None = None
+    function: Any
+    args: Any
+    state: Any = None
+    pairs: Pairs | None = None
+    items: list[Any] | None = None
 
     @property
     def path(self) -> str:

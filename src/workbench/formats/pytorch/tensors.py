@@ -69,8 +69,9 @@ def dtype_of(value: Any) -> DType:
 
 def storage_of(reference: Persistent) -> tuple[str, DType, int, int]:
     """A storage's key, dtype and count of values, and where in it an old kind of view begins."""
-    tag, kind, key, _, count, *view = reference.id[:6]
-    first = view[0][1] if view and view[0] is not None else 0
+    fields = reference.id
+    tag, kind, key, _, count = fields[:5]
+    first = fields[5][1] if len(fields) > 5 and fields[5] is not None else 0
     if tag != "storage" or not isinstance(key, (str, int)) or type(count) is not int or type(first) is not int:
         raise TypeError("its storage is not described by a type, a key and a size")
     if count < 0 or first < 0:

@@ -68,7 +68,7 @@ class Tree:
         self._ancestors: set[int] = set()
         self._tensorless: dict[int, str] = {}  # by the id of a container with no tensor, the name that it was listed by
         self._settings_by_id: dict[int, Any] = {}
-        self._is_paddle = type(pickle.root) is Pairs and _PADDLE_NAMES in attributes(pickle.root)
+        self._is_paddle = type(pickle.root) is Pairs and _PADDLE_NAMES in pickle.root[::2]
         self._visit(pickle.root, name)
         self._unhandled |= {path: None for path in pickle.names if path not in _HANDLERS}
         if len(used := self._arrays.used_storages) < len(pickle.references):
@@ -213,9 +213,7 @@ class Tree:
 
     def _jax_array(self, call: Call, name: str) -> None:
         _, _, state = call.args[:3]
-        inner = Call(None, ())
-        inner.state = state
-        self._array(inner, name)
+        self._array(Call(None, (), state), name)
 
     def _frozen_dict(self, call: Call, name: str) -> None:
         self._visit(call.args[0] if call.args else attributes(call).get("_dict", call.state), name)
