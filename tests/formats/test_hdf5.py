@@ -1,5 +1,6 @@
 """HDF5 against h5py, and Keras's layouts against files that Keras 2 and 3 wrote."""
 
+import os
 import pickle
 import struct
 import tracemalloc
@@ -13,7 +14,8 @@ import workbench as wb
 from tests import needs
 from tests.formats.suite import NUMPY_DTYPES, CountingSource, FormatSuite, open_damaged
 from tests.formats.tensorflow_files import expected
-from workbench.formats.hdf5 import keras_names
+from workbench.core import limits
+from workbench.formats.hdf5 import keras_names, library
 from workbench.models.parts import Part, part_of
 from workbench.storage.files import File
 
@@ -79,6 +81,7 @@ def test_every_layout_reads_as_h5py_reads_it(tmp_path, version):
         file.create_dataset("checked", data=array.astype(">i2"), chunks=(3, 5), compression="gzip", fletcher32=True)
         file.create_dataset("lzf", data=array, chunks=(4, 4), compression="lzf", shuffle=True)
         file.create_dataset("rounded", data=array, chunks=(4, 4), scaleoffset=2, compression="gzip")
+        file.create_dataset("many", data=array, chunks=(1, 1))
         file.create_dataset("partly", (9, 11), "f4", chunks=(2, 2), fillvalue=7)[3:5, 4] = 1
         file.create_dataset("unwritten", (9, 11), ">i4", fillvalue=3)
         options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -89,7 +92,7 @@ def test_every_layout_reads_as_h5py_reads_it(tmp_path, version):
         file["group"].attrs.update(rate=0.5, labels=["a", "é"])
     store = pickle.loads(pickle.dumps(wb.open(path)))
     assert dict(store.metadata) == {"group/rate": 0.5, "group/labels": ["a", "é"]}
-    assert len(store) == 10
+    assert len(store) == 11
     assert store.table.loc["text", "dtype"] == "string"
     with h5py.File(path) as file:
         for name in set(store) - {"text"}:
@@ -157,25 +160,44 @@ def test_a_flipped_bit_in_an_archive_is_found(tmp_path):
         wb.open(path).to_numpy()
 
 
-def test_heaps_on_which_hdf5_would_loop_are_refused(written):
-    sound = (path := written / "keras3.weights.h5").read_bytes()
-    _, free, address = struct.unpack_from("<8xQQQ", sound, sound.index(b"HEAP"))
-    circular_free_list, empty_object = (address + free, struct.pack("<Q", free)), (sound.index(b"GCOL") + 16, bytes(16))
-    for at, patch in (circular_free_list, empty_object):
-        path.write_bytes(sound[:at] + patch + sound[at + len(patch) :])
-        with pytest.raises(wb.WorkbenchError, match="the heap at byte"):
-            wb.open(path)
+def test_files_that_bring_the_c_library_down_are_refused(written, monkeypatch):
+    """In this process, HDF5 2.0 would crash on the first, loop for ever on the second, and clear 4 GB for the third."""
+    sound = (path := written / "bfloat16.weights.h5").read_bytes()
+    heap = sound.index(b"GCOL")
+    unknown_kind_of_string = sound.replace(b"\x19\x01\x01\0\x10", b"\x19\x0f\x01\0\x10")
+    empty_heap_object = sound[: heap + 16] + bytes(16) + sound[heap + 32 :]
+    endless_string = sound.replace(struct.pack("<IQ", len("bfloat16"), heap), struct.pack("<IQ", 2**32 - 1, heap))
+    for number, data in enumerate((unknown_kind_of_string, empty_heap_object, endless_string)):
+        (damaged := written / f"{number}.h5").write_bytes(data)
+        with monkeypatch.context() as patch:
+            if data is empty_heap_object:
+                patch.setattr(limits, "HDF5_STALL_SECONDS", 0.3)
+            with pytest.raises(wb.WorkbenchError, match="damaged"):
+                wb.open(damaged)
+    assert len(wb.open(path)) == 2
 
 
-@pytest.mark.parametrize("version", ["earliest", "latest"])
-def test_a_string_that_claims_gigabytes_is_refused(tmp_path, version):
-    with h5py.File(path := tmp_path / "model.h5", "w", libver=version) as file:
-        file.attrs["name"] = "seven.."
-    sound = path.read_bytes()
-    address = struct.pack("<Q", sound.index(b"GCOL"))
-    path.write_bytes(sound.replace(b"\7\0\0\0" + address, b"\xff" * 4 + address))
-    with pytest.raises(wb.WorkbenchError, match="an attribute claims"):
-        wb.open(path)
+def test_the_worker_is_replaced_after_an_interrupt_or_its_death(tmp_path):
+    class Interrupting(CountingSource):
+        def _fill(self, offset, buffer):
+            if offset > 4096:
+                raise KeyboardInterrupt
+            super()._fill(offset, buffer)
+
+    path = TestHdf5().write(tmp_path, {f"w{number}": np.ones(9999) for number in range(20)})
+    with pytest.raises(KeyboardInterrupt):
+        library.ask(Interrupting(path), "contents")
+    assert len(wb.open(path)) == 20
+    library._worker(os.getpid())._process.kill()
+    assert len(wb.open(path)) == 20
+
+
+def test_a_worker_that_cannot_start_does_not_blame_the_file(written, monkeypatch):
+    library._worker(os.getpid()).stop()
+    (written / "h5py.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(written)
+    with pytest.raises(OSError, match="did not start"):
+        wb.open(written / "keras2.h5")
 
 
 def test_keras_names_are_not_saved_as_a_folder_for_transformers(tmp_path):

@@ -1,66 +1,44 @@
 """Datasets that are stored in chunks, which may be compressed.
 
 h5py says where the chunks lie. The usual filters are undone here: HDF5 lets a deflated chunk grow without bound, and
-h5py's one lock would keep a scan to one thread.
+the one worker process would keep a scan to one thread.
 """
 
-from collections.abc import Callable
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
 
 import numpy as np
 from zlib_ng import zlib_ng
 
-from workbench.core import dtypes, tiles
+from workbench.core import tiles
 from workbench.core.arrays import LazyArray
 from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource, reading, unless_stopped
 from workbench.core.tiles import Box, Shape
 from workbench.core.types import Array
-from workbench.formats.hdf5.library import opened
+from workbench.formats.hdf5.library import ask
+from workbench.formats.hdf5.records import DEFLATE, FLETCHER32, SHUFFLE, ChunkIndex, Dataset
 
-DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
-OWN_FILTERS = (DEFLATE, SHUFFLE, FLETCHER32)
 _FILTER_OVERHEAD = 1 << 12  # bytes that an earlier filter may have added to a chunk
 _WORDS_AT_ONCE = 1 << 20
-
-
-class Place(NamedTuple):
-    """Where h5py finds a dataset."""
-
-    source: ByteSource
-    path: bytes
-
-
-class Storage(NamedTuple):
-    chunk: Shape
-    filters: tuple[int, ...]  # in the order in which they were applied
-    stored_type: np.dtype[Any]
-    fill: bytes  # the value of chunks that were never written
-
-
-class _Chunk(NamedTuple):
-    offset: int
-    size: int
-    skipped_filters: int  # a bit for each
 
 
 class ChunkedArray(LazyArray):
     source: ByteSource
 
-    def __init__(self, place: Place, shape: Shape, dtype: dtypes.DType, storage: Storage) -> None:
-        self.source, self.place, self.shape, self.dtype, self.storage = place.source, place, shape, dtype, storage
-        self._index: dict[Shape, _Chunk] | None = None
+    def __init__(self, source: ByteSource, dataset: Dataset) -> None:
+        self.source, self.dataset, self.shape, self.dtype = source, dataset, dataset.shape, dataset.dtype
+        self._stored_type = self.dtype.carrier.newbyteorder(">" if dataset.is_big_endian else "<")
+        self._index = dataset.chunks
 
     def tile(self, values: int) -> Shape:
-        chunk = self.storage.chunk
+        chunk = self.dataset.chunk
         grid = tuple(-(-size // side) for size, side in zip(self.shape, chunk, strict=True))
         counts = tiles.row_major_tile(grid, max(1, values // prod(chunk)))
         return tuple(min(count * side, size) for count, side, size in zip(counts, chunk, self.shape, strict=True))
 
     def read(self, box: Box) -> Array:
-        block, chunk = np.empty(tiles.extents(box), self.storage.stored_type), self.storage.chunk
+        block, chunk = np.empty(tiles.extents(box), self._stored_type), self.dataset.chunk
         sides = zip(box, chunk, strict=True)
         starts = [range(wanted.start - wanted.start % side, wanted.stop, side) for wanted, side in sides]
         with reading():
@@ -72,29 +50,19 @@ class ChunkedArray(LazyArray):
                 block[_from_corner(part, tuple(wanted.start for wanted in box))] = self._read_part(corner, part)
         return block.astype(block.dtype.newbyteorder("="), copy=False).view(self.dtype.carrier)
 
-    def _chunks(self) -> dict[Shape, _Chunk]:
+    def _chunks(self) -> ChunkIndex:
         if self._index is None:
-            index: dict[Shape, _Chunk] = {}
-
-            def add(found: Any) -> None:
-                index[found.chunk_offset] = _Chunk(found.byte_offset, found.size, found.filter_mask)
-
-            self._ask_h5py(lambda dataset: dataset.id.chunk_iter(add))
-            self._index = index
+            self._index = ask(self.source, "chunks", self.dataset.path)
         return self._index
-
-    def _ask_h5py(self, question: Callable[[Any], Any]) -> Any:
-        with opened(self.source) as file:
-            return question(file[self.place.path])
 
     def _read_part(self, corner: Shape, part: Box) -> Array:
         """The part of one chunk that lies in a box of the whole array."""
-        storage = self.storage
+        dataset = self.dataset
         if (chunk := self._chunks().get(corner)) is None:
-            return np.frombuffer(storage.fill, storage.stored_type)
-        size, item = prod(storage.chunk) * storage.stored_type.itemsize, storage.stored_type.itemsize
+            return np.frombuffer(dataset.fill, self._stored_type)
+        size, item = prod(dataset.chunk) * self._stored_type.itemsize, self._stored_type.itemsize
         data = self.source.read(chunk.offset, chunk.size)
-        for number, kind in reversed(list(enumerate(storage.filters))):
+        for number, kind in reversed(list(enumerate(dataset.filters))):
             if chunk.skipped_filters >> number & 1:
                 continue
             if kind == DEFLATE:
@@ -105,10 +73,13 @@ class ChunkedArray(LazyArray):
                 whole = len(data) - len(data) % item
                 data = np.frombuffer(data, np.uint8, whole).reshape(item, -1).T.tobytes() + data[whole:]
             else:
-                return self._ask_h5py(lambda dataset: dataset[part])
+                values: Array = ask(self.source, "values", dataset.path, part, chunk_bytes=size)
+                if values.shape != tiles.extents(part):
+                    raise self._damaged("it does not fit the dataset's shape")
+                return values
         if len(data) != size:
             raise self._damaged(f"it holds {len(data):,} bytes, and its shape needs {size:,}")
-        return np.frombuffer(data, storage.stored_type).reshape(storage.chunk)[_from_corner(part, corner)]
+        return np.frombuffer(data, self._stored_type).reshape(dataset.chunk)[_from_corner(part, corner)]
 
     def _inflated(self, data: bytes, most: int) -> bytes:
         inflater = zlib_ng.decompressobj()
@@ -133,7 +104,7 @@ class ChunkedArray(LazyArray):
         return data
 
     def _damaged(self, why: str) -> FormatError:
-        name = self.place.path.decode(errors="replace")
+        name = self.dataset.path.decode(errors="replace")
         return FormatError(f"A chunk of {name!r:.200} in {self.source.name} is damaged ({why}). Copy the file again.")
 
 

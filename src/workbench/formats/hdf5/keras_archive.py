@@ -22,6 +22,7 @@ def recognise(file: File) -> bool:
 def read(file: File) -> Checkpoint:
     archive = zips.archive(file)
     config, stated = (json_object(_text(archive, name)) for name in ("config.json", "metadata.json"))
+    limits.enforce_unpacked(archive.members[_WEIGHTS].size, file.source.size, file.source.name)
     window = Window(*archive.locate(_WEIGHTS), f"{_WEIGHTS} in {file.source.name}")
     weights = File(window, file.name)
     if not reader.recognise(weights):  # HDF5 would search all of a deflated member for its signature

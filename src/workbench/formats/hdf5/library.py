@@ -1,89 +1,141 @@
-"""h5py, over any byte source."""
+"""Asking h5py about any byte source.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import ModuleType
+Damaged files make HDF5's C library crash, loop for ever or take gigabytes, so it runs in a worker process
+(`worker.py`). That starts with the first HDF5 file, and serves all later ones.
+"""
+
+import atexit
+import os
+import pickle
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired, list2cmdline
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from workbench.core import limits
-from workbench.core.errors import FormatError, WorkbenchError, require
+from workbench.core.errors import AccessError, FormatError, WorkbenchError, require
 from workbench.core.sources import ByteSource, reading
 from workbench.core.text import printable
-from workbench.formats.hdf5 import heaps
-from workbench.storage.buffer import Buffer, PastTheEnd
+from workbench.formats.hdf5.records import Question, Read
+from workbench.storage.buffer import Buffer
 from workbench.storage.files import HEAD_BYTES
 
-# h5py turns the C library's errors into whichever of these is nearest.
-ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, IndexError, SystemError)
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SIGNATURE_OFFSETS = (0, 512, 1024, 2048)  # a user block, such as MATLAB's, may come first
+_SLOWEST_FILTER = 2e6  # bytes a second
+_CHUNK_COPIES = 4  # that exist at once while h5py decodes a chunk and sends it
+_STALLED = 1  # the worker's exit status when its watchdog ends it
 
 
-class Superblock(NamedTuple):
-    offset: int
-    has_wide_addresses: bool  # addresses and lengths take 8 bytes, as is usual
-    stated_size: int  # of the whole file; 0 where it is not known
+def is_hdf5(head: bytes) -> bool:
+    return any(head.startswith(_SIGNATURE, offset) for offset in _SIGNATURE_OFFSETS)
 
 
-def superblock(head: bytes) -> Superblock | None:
-    """From the first bytes of a file."""
-    offset = next((offset for offset in _SIGNATURE_OFFSETS if head.startswith(_SIGNATURE, offset)), None)
-    if offset is None:
-        return None
-    block = head[offset : offset + 64].ljust(64, b"\0")
+def stated_size(source: ByteSource) -> int:
+    """The size of the whole file, as its superblock has it; 0 where addresses do not take the usual 8 bytes."""
+    head = source.head(HEAD_BYTES)
+    start = next((offset for offset in _SIGNATURE_OFFSETS if head.startswith(_SIGNATURE, offset)), len(head))
+    block = head[start : start + 64].ljust(64, b"\0")
     version = block[8]
     if version > 3 or not block.startswith(b"\x08\x08", 13 if version < 2 else 9):
-        return Superblock(offset, False, 0)
+        return 0
     at = (40, 44, 28, 28)[version]
-    return Superblock(offset, True, min(int.from_bytes(block[at : at + 8], "little"), limits.VALUES))
+    return min(int.from_bytes(block[at : at + 8], "little"), limits.VALUES)
 
 
-def load_h5py() -> ModuleType:
-    return require("h5py", "Reading a Keras or HDF5 file")
-
-
-class _Guarded(ByteSource):
-    """What the C library reads. After a failed read or an unsound heap it gets zeros, and the error is kept."""
-
-    def __init__(self, source: ByteSource) -> None:
-        self._buffer, self.name = Buffer(source), source.name
-        self._superblock = superblock(source.head(HEAD_BYTES)) or Superblock(0, False, 0)
-        self.size = max(source.size, self._superblock.stated_size)  # HDF5 would refuse a truncated file whole
-        self.failure: BaseException | None = None
-
-    def _fill(self, offset: int, buffer: memoryview) -> None:
-        present = 0 if self.failure else max(0, min(len(buffer), self._buffer.source.size - offset))
-        try:
-            limits.enforce(len(buffer), limits.HEADER_BYTES, "bytes in one HDF5 structure", self.name)
-            if present and self._superblock.has_wide_addresses:
-                heaps.check(self._buffer, offset, self._superblock.offset)
-            if present:
-                buffer[:present] = data = self._buffer.read(offset, present)
-                heaps.check_lengths(data, self._buffer.source)
-        except PastTheEnd:  # a heap that was cut
-            present = 0
-        except BaseException as error:  # an interrupt too
-            self.failure, present = error, 0
-        np.frombuffer(buffer, np.uint8)[present:] = 0
-
-
-@contextmanager
-def opened(source: ByteSource) -> Iterator[Any]:
-    """An `h5py.File`, whose errors become ours."""
-    h5py, guarded = load_h5py(), _Guarded(source)
+def ask(source: ByteSource, function: str, *arguments: Any, chunk_bytes: int = 0) -> Any:
+    """What a function in `questions.py` gives for this file. One that decodes a chunk is allowed more for it."""
+    size = max(source.size, stated_size(source))  # HDF5 would refuse a truncated file whole
+    seconds = limits.HDF5_STALL_SECONDS + chunk_bytes / _SLOWEST_FILTER
+    question = Question(
+        function, arguments, source.name, size, seconds, limits.HDF5_MEMORY + _CHUNK_COPIES * chunk_bytes
+    )
     with reading():
+        answer = _worker(os.getpid()).ask(question, source)
+    if isinstance(answer, WorkbenchError):
+        raise answer
+    if isinstance(answer, _Ended):
+        what = "made no progress on it" if answer.status == _STALLED else "crashed on it"
+        answer = RuntimeError(f"the HDF5 library {what}, in a process of its own")
+    if isinstance(answer, Exception):
+        raise FormatError(
+            f"{source.name} is a damaged HDF5 file ({printable(str(answer), 200)}). Download or copy it again."
+        )
+    return answer
+
+
+class _Ended(NamedTuple):
+    """The worker ended, and gave no answer."""
+
+    status: int
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._process: Any = None  # a `Popen` while it runs
+        self._lock = threading.Lock()
+        atexit.register(self.stop)
+
+    def ask(self, question: Question, source: ByteSource) -> Any:
+        with self._lock:
+            was_running = self._process is not None
+            answer = self._converse(question, source)
+            if was_running and isinstance(answer, _Ended) and answer.status != _STALLED:
+                return self._converse(question, source)  # an earlier file, or a signal, may have been the cause
+            return answer
+
+    def _converse(self, question: Question, source: ByteSource) -> Any:
+        buffer = Buffer(source)
         try:
-            with h5py.File(guarded.stream(1), "r") as file:  # unbuffered, so that a heap starts a read
-                yield file
-        except WorkbenchError:
-            if not guarded.failure:
-                raise
-        except ERRORS as error:
-            if not guarded.failure:
-                raise FormatError(
-                    f"{source.name} is a damaged HDF5 file ({printable(str(error), 200)}). Download or copy it again."
-                ) from None
-        if guarded.failure:
-            raise guarded.failure
+            if self._process is None:
+                self._start()
+            message = self._exchange(question)
+            while isinstance(message, Read):
+                data, at = buffer.around(*message)
+                message = self._exchange(data[at:])
+        except BaseException:  # an interrupt or a failed read leaves it in the middle of a question
+            self.stop()
+            raise
+        return message
+
+    def _start(self) -> None:
+        require("h5py", "Reading a Keras or HDF5 file")
+        command = [sys.executable, "-P", "-m", "workbench.formats.hdf5.worker"]
+        # BLAS is not used there, and each of its threads would count against the limit on memory.
+        settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        self._process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | settings)
+        if isinstance(self._receive(), _Ended):
+            raise AccessError(
+                "HDF5 files are read in a process of their own, which did not start. To see why, run: "
+                + list2cmdline(command)
+            )
+
+    def _exchange(self, message: object) -> Any:
+        with suppress(OSError):  # if it has ended, reading tells how
+            pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+        return self._receive()
+
+    def _receive(self) -> Any:
+        process = self._process
+        try:
+            return pickle.load(process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            with suppress(TimeoutExpired):
+                process.wait(1)
+            self.stop()
+            return _Ended(process.returncode)
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(OSError), process:  # this closes its pipes, and waits for it
+                process.kill()
+
+
+@cache
+def _worker(process_id: int) -> _Worker:
+    """One for each process, since a fork must not share its parent's pipes."""
+    return _Worker()
