@@ -21,6 +21,9 @@ def run_area(benchmarks: list[catalogue.Benchmark], arguments: argparse.Namespac
         inputs = Inputs(arguments.data, arguments.scale)
         with inputs.cleanup:
             case = make_case(inputs)
+            if case is None:
+                print(f"{benchmark.name} needs hardware that this machine lacks.", file=sys.stderr)
+                continue
             row = page.row(benchmark.name, case, measure(case, arguments.runs))
         print(row, flush=True)
         if arguments.write:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 import numpy as np
 import pandas as pd
 
-from workbench.compare.distances import Tolerance, compare, difference, row_distances, with_lost, worst_first
+from workbench.compare.distances import compare, difference, row_distances, with_lost, worst_first
+from workbench.compare.gaps import Tolerance
 from workbench.compare.pairing import Pair, pair_up, shared_memory
 from workbench.compare.renamed import with_renamed
 from workbench.compare.views.diff import MEASURES, diff_explorer, diff_figure, diff_page, diff_text

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from workbench.compare.gaps import GAPS, Gaps, Tolerance, merge_gaps
+from workbench.compare.gpu_diff import gpu_gaps
 from workbench.core.arrays import LazyArray, MappedArray, MemoryArray
 from workbench.core.dtypes import EXACT_IN_FLOAT64, FLOAT32, FLOAT64, DType
 from workbench.core.listing import Listing
@@ -20,20 +22,6 @@ from workbench.core.types import Array
 from workbench.models.description import frame
 
 STATUSES = ("unreadable", "changed", "reshaped", "removed", "added", "renamed", "retyped", "same")  # the worst first
-
-
-class Gaps(NamedTuple):
-    """How far some values b are from their partners a."""
-
-    differing: float  # a count; NaN for tensors that were not compared
-    max_abs: float
-    norm_a: float
-    norm_b: float
-    norm_gap: float  # of b - a
-    cosine: float
-
-
-GAPS = np.dtype(list(Gaps.__annotations__.items()))  # the same fields, for arrays that kernels fill
 
 
 class Side(NamedTuple):
@@ -51,13 +39,6 @@ class Side(NamedTuple):
         with np.errstate(all="ignore"):  # a pack also holds whatever lies between its tensors
             values = np.asarray(self.dtype.values(self.block), np.complex128, "C")
         return Side(values.view(np.float64), FLOAT64, 2 * self.starts)
-
-
-class Tolerance(NamedTuple):
-    """Two values count as equal when |b - a| <= atol + rtol * |a|."""
-
-    atol: float = 0.0
-    rtol: float = 0.0
 
 
 def compare(a: Listing, b: Listing, tolerance: Tolerance, executor: ExecutorLike = None) -> pd.DataFrame:
@@ -134,11 +115,13 @@ def worst_first(table: pd.DataFrame) -> pd.DataFrame:
 
 def _measure(a: Listing, b: Listing, tolerance: Tolerance, executor: ExecutorLike) -> Array:
     """The gaps of listings with the same shapes, row by row."""
-    packs, singles = find_packs([a, b], np.arange(len(a)))
+    on_gpus = gpu_gaps(a, b, np.arange(len(a)), tolerance)
+    packs, singles = find_packs([a, b], np.delete(np.arange(len(a)), list(on_gpus)))
     pairs = {row: (a.array(row), b.array(row)) for row in singles}
     jobs = {row: Job(pair, tile=block_tile(pair, LARGE_BLOCK_BYTES)) for row, pair in pairs.items()}
     pack_gaps, piece_gaps = partial(_pack_gaps, tolerance), partial(_piece_gaps, tolerance)
     gaps = np.zeros(len(a), GAPS)
+    gaps[list(on_gpus)] = list(on_gpus.values())
     for rows, found in scan_packed(
         packs, pack_gaps, jobs, piece_gaps, merge_gaps, executor=executor, label="Comparing"
     ):
@@ -202,16 +185,6 @@ def _large_integer_gaps(x: Array, y: Array, tolerance: Tolerance) -> tuple[int, 
     (high_x, low_x), (high_y, low_y) = split_bits(x), split_bits(y)
     gap = np.abs(high_y - high_x + (low_y - low_x))
     return int((gap > tolerance.atol + tolerance.rtol * np.abs(high_x)).sum()), gap.max(), math.hypot(*gap)
-
-
-def merge_gaps(first: Gaps, second: Gaps) -> Gaps:
-    norm_a, norm_b = math.hypot(first.norm_a, second.norm_a), math.hypot(first.norm_b, second.norm_b)
-    cosine = 0.0
-    if norm_a and norm_b:
-        for part in (first, second):
-            cosine += part.cosine * (part.norm_a / norm_a) * (part.norm_b / norm_b)
-    differing, max_abs = first.differing + second.differing, max(first.max_abs, second.max_abs)
-    return Gaps(differing, max_abs, norm_a, norm_b, math.hypot(first.norm_gap, second.norm_gap), cosine)
 
 
 def _subtract(dtype_a: DType, dtype_b: DType, result: DType, a: Array, b: Array) -> Array:

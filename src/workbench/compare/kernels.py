@@ -1,6 +1,6 @@
 """How far segments of two flat blocks are apart, in one pass.
 
-Each kernel fills `out`, an array of `distances.GAPS`, with one record a segment.
+Each kernel fills `out`, an array of `gaps.GAPS`, with one record a segment.
 """
 
 # mypy: disable-error-code=assignment

@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from workbench.compare.distances import Tolerance, compare
+from workbench.compare.distances import compare
+from workbench.compare.gaps import Tolerance
 from workbench.compare.pairing import Pair
 from workbench.core import layout
 from workbench.core.arrays import LazyArray

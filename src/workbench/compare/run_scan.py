@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from workbench.compare.distances import GAPS, Gaps, Side, Tolerance, merge_gaps, relative_gap, segment_gaps
+from workbench.compare.distances import Side, relative_gap, segment_gaps
+from workbench.compare.gaps import GAPS, Gaps, Tolerance, merge_gaps
 from workbench.core.arrays import LazyArray
 from workbench.core.errors import ChangedError, FormatError, NotFoundError, UnreadableError
 from workbench.core.listing import Listing

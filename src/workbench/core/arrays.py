@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,10 @@ class LazyArray(ABC):
 
     def stored_at(self) -> tuple[ByteSource, int] | None:
         """The source and offset at which those bytes start, where they lie in one place."""
+        return None
+
+    def gpu_tensor(self) -> Any:
+        """The values as a view of a user's torch tensor on a GPU, or None where they are not one."""
         return None
 
     @property

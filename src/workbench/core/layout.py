@@ -111,6 +111,10 @@ class _Transposed(LazyArray):
         sides = self.parts[0].tile(values)
         return tuple(sides[axis] for axis in self.axes)
 
+    def gpu_tensor(self) -> Any:
+        tensor = self.parts[0].gpu_tensor()
+        return None if tensor is None else tensor.permute(self.axes)
+
 
 class _Cropped(LazyArray):
     def __init__(self, base: LazyArray, box: Box) -> None:
@@ -121,6 +125,10 @@ class _Cropped(LazyArray):
 
     def tile(self, values: int) -> Shape:
         return _clipped(self.parts[0].tile(values), self.shape)
+
+    def gpu_tensor(self) -> Any:
+        tensor = self.parts[0].gpu_tensor()
+        return None if tensor is None else tensor[self.box]
 
 
 def _clipped(tile: Shape, shape: Shape) -> Shape:

@@ -100,7 +100,7 @@ def _load_verified(listing: Listing, wanted: Array, widen: bool) -> dict[int, Ar
     return refuse_corrupt(listing, partial(_load_rows, listing, np.flatnonzero(wanted), widen), verb="loaded")
 
 
-def _with_ties(listing: Listing, loaded: dict[int, Loaded]) -> list[Loaded]:
+def with_ties(listing: Listing, loaded: dict[int, Loaded]) -> list[Loaded]:
     """One result a row, from those of the counted rows; tied rows share theirs."""
     tied = {listing.ties[row]: result for row, result in loaded.items()}
     return [loaded[row] if row in loaded else tied[listing.ties[row]] for row in range(len(listing))]
@@ -111,7 +111,7 @@ def load_all(checkpoint: Checkpoint, widen: bool, convert: Callable[[DType, Arra
     listing = checkpoint.listing
     loaded = _load_verified(listing, listing.counted, widen)
     converted = {row: convert(listing.dtypes[row], data) for row, data in loaded.items()}
-    return dict(zip(listing.names.tolist(), _with_ties(listing, converted), strict=True))
+    return dict(zip(listing.names.tolist(), with_ties(listing, converted), strict=True))
 
 
 def as_numpy(dtype: DType, data: Array) -> Array:
@@ -123,12 +123,17 @@ def torch_converter() -> Callable[[DType, Array], Any]:
     return partial(_as_torch, require("torch", "to_torch()"))
 
 
+def torch_holds_pairs(dtype: DType, shape: Shape) -> bool:
+    """Whether torch takes such a tensor as two 4-bit floats a byte, with half as long a last axis."""
+    return dtype.is_coded and dtype.block_values == 2 and bool(shape) and shape[-1] % 2 == 0
+
+
 def _as_torch(torch: Any, dtype: DType, data: Array) -> Any:
     if not dtype.is_coded:
         return torch.from_numpy(data)
     if dtype.torch:
         return torch.from_numpy(data).view(getattr(torch, dtype.name))
-    if dtype.block_values == 2 and data.ndim and data.shape[-1] % 2 == 0:
+    if torch_holds_pairs(dtype, data.shape):
         packed = dtype.to_bytes(data).reshape(*data.shape[:-1], data.shape[-1] // 2)
         return torch.from_numpy(packed).view(getattr(torch, TORCH_FLOAT4))
     return torch.from_numpy(dtype.values(data))
@@ -143,4 +148,4 @@ def snapshot(listing: Listing) -> Listing:
         array = listing.array(row)
         data = array.encoded(tiles.whole(array.shape)).tobytes()
         arrays[row] = StoredArray(MemorySource(data), 0, array.shape, array.dtype)
-    return replace(listing, places=objects(_with_ties(listing, arrays)))
+    return replace(listing, places=objects(with_ties(listing, arrays)))

@@ -9,6 +9,7 @@ from workbench.core.errors import ArgumentError
 from workbench.core.row_scan import kernel_blocks, rows_of, scan_rows
 from workbench.core.scan import ExecutorLike, Piece
 from workbench.core.types import Array
+from workbench.embeddings.gpu_shortlist import shortlists
 
 METRICS = ("cosine", "dot", "euclidean")
 _MOST_UNSORTED = 4096  # candidates that wait for one sort
@@ -29,7 +30,7 @@ class Nearest(NamedTuple):
 
     scores: Array
     ids: Array
-    norms: Array  # rough, of every row: a later search of the same values is quicker with them
+    norms: Array | None  # rough, of every row: a later search of the same values is quicker with them
 
 
 class _Found(NamedTuple):
@@ -60,9 +61,23 @@ def nearest(
 
     Rows that are all zero or hold NaN or Inf are never among them.
     """
+    queries, k = np.array(queries, np.float64, order="C"), min(k, array.shape[0])
+    lists = shortlists(array, unit_rows(queries), np.linalg.norm(queries, axis=1), k, metric)
+    if lists is None:
+        return _scan(array, queries, k, metric, executor, norms)
+    scores, ids = np.full((len(queries), k), -np.inf), np.full((len(queries), k), -1)
+    for group, listed, rows in lists:
+        found = _scan(rows, queries[group], k, metric, executor, None)
+        places = group, slice(found.ids.shape[1])
+        scores[places], ids[places] = found.scores, np.where(found.ids < 0, -1, listed[found.ids])
+    return Nearest(scores, ids, None)
+
+
+def _scan(
+    array: LazyArray, queries: Array, k: int, metric: str, executor: ExecutorLike, norms: Array | None
+) -> Nearest:
     from workbench.core.vectors import shuffled_like
 
-    queries = np.array(queries, np.float64, order="C")
     lengths, units = np.linalg.norm(queries, axis=1), shuffled_like(unit_rows(queries), array.dtype)
     norms = norms if executor is None else None  # each task would carry them all
     floors = np.full(len(queries), -np.inf)

@@ -17,6 +17,8 @@ from workbench.core.types import Array
 
 _FLAX_LEAVES = frozenset({"kernel", "embedding"})
 _WEIGHTS_KEYS = frozenset({"model", "module", "net", "network", "weights", "params", "state", "ema", "generator"})
+# A GPU writes straight into pinned memory, with no staging copy. torch keeps that memory, so it is for a scan's blocks.
+_PINNED_BYTES = range(256 << 10, (8 << 20) + 1)
 
 
 class TorchArray(LazyArray):
@@ -25,18 +27,28 @@ class TorchArray(LazyArray):
     def __init__(self, tensor: Any, dtype: dtypes.DType) -> None:
         self.tensor, self.dtype, self.shape = tensor, dtype, tuple(tensor.shape)
 
-    def read(self, box: Box) -> Array:
-        torch, tensor = sys.modules["torch"], self.tensor.detach()
+    def _detached(self) -> Any:
+        tensor = self.tensor.detach()
         if tuple(tensor.shape) != self.shape or str(tensor.dtype) != f"torch.{self.dtype.name}":
             raise ArgumentError("A tensor changed its shape or dtype after it was opened. Reopen it with wb.open().")
-        block = tensor[box].resolve_conj().resolve_neg()
+        return tensor
+
+    def read(self, box: Box) -> Array:
+        torch = sys.modules["torch"]
+        block = self._detached()[box].resolve_conj().resolve_neg()
         if self.dtype.is_coded:
             block = block.view(torch.int16 if self.dtype.block_bytes == 2 else torch.uint8)
+        if block.is_cuda and block.numel() * block.element_size() in _PINNED_BYTES:
+            block = torch.empty_like(block, device="cpu", pin_memory=True).copy_(block)
         values: Array = block.cpu().numpy().view(self.dtype.carrier)
         return values
 
     def tile(self, values: int) -> Shape:
         return tile_by_strides(self.shape, self.tensor.stride(), values)
+
+    def gpu_tensor(self) -> Any:
+        # Not Apple's GPUs, which have no float64 to sum in, and share the host's memory anyway.
+        return self._detached() if self.tensor.is_cuda and not self.tensor.is_neg() else None
 
 
 def _from_torch(tensor: Any) -> LazyArray:

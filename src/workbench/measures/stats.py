@@ -16,6 +16,7 @@ from workbench.core.scan import LARGE_BLOCK_BYTES, ExecutorLike, Job, Piece, blo
 from workbench.core.stored import StoredArray
 from workbench.core.text import plural, some
 from workbench.core.types import Array
+from workbench.measures.gpu_stats import gpu_moments
 from workbench.measures.moments import MOMENTS, Moments, merge_moments
 from workbench.models.description import frame
 
@@ -56,12 +57,14 @@ def stats_columns(listing: Listing, executor: ExecutorLike = None) -> dict[str, 
     """A column for each of `STATISTICS`, in the listing's own order, missing where a tensor cannot be read."""
     skipped = np.zeros(len(listing), bool)
     skipped[list(listing.unreadable)] = True
+    on_gpus = gpu_moments(listing, np.flatnonzero(~skipped))
+    skipped[list(on_gpus)] = True
     packs, singles = find_packs([listing], np.flatnonzero(~skipped))
     jobs = {row: statistics_job(listing.array(row)) for row in singles}
     results = scan_packed(
         packs, _pack_moments, jobs, _piece_moments, merge_moments, executor=executor, label="Statistics"
     )
-    return columns_from(listing, results)
+    return columns_from(listing, [*results, (np.fromiter(on_gpus, np.intp), list(on_gpus.values()))])
 
 
 def columns_from(listing: Listing, results: Iterable[tuple[Array, Any]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
-from workbench.core import layout, loading
+from workbench.core import layout, loading, torch_loading
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import UnknownNameError, warn
 from workbench.core.scan import ExecutorLike
@@ -306,9 +306,12 @@ class Store(Mapping[str, Tensor], Arithmetic):
         """A dict of new arrays, each as `Tensor.numpy` gives it. Tied tensors share one."""
         return loading.load_all(self.checkpoint, not raw, loading.as_numpy)
 
-    def to_torch(self) -> dict[str, Any]:
-        """A state dict in the stored dtypes, bit for bit. Tied tensors stay tied; quantised blocks become float32."""
-        return loading.load_all(self.checkpoint, False, loading.torch_converter())
+    def to_torch(self, device: Any = None) -> dict[str, Any]:
+        """A state dict in the stored dtypes, bit for bit. Tied tensors stay tied; quantised blocks become float32.
+
+        It is on the CPU, or goes to `device` a block at a time, so that it need not fit in the host's memory.
+        """
+        return torch_loading.state_dict(self.checkpoint, device)
 
     def download(self) -> Self:
         """Fetch a remote store's files into the usual cache, and return the store, which reads them from there."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from workbench.core import indexing, loading
+from workbench.core import indexing, loading, torch_loading
 from workbench.core.arrays import LazyArray, readable
 from workbench.core.errors import ArgumentError
 from workbench.core.scan import ExecutorLike
@@ -92,9 +92,12 @@ class Tensor(Arithmetic):
             raise ArgumentError(f"{self.name!r} is lazy, so it cannot become an array without a copy.")
         return np.asarray(self.numpy(), dtype)
 
-    def to_torch(self) -> Any:
-        """A new torch tensor in the stored dtype, bit for bit; quantised blocks become float32."""
-        return loading.torch_converter()(self.lazy.dtype, loading.load(self._readable(), widen=False))
+    def to_torch(self, device: Any = None) -> Any:
+        """A new torch tensor in the stored dtype, bit for bit; quantised blocks become float32.
+
+        It is on the CPU, or goes to `device` a block at a time.
+        """
+        return torch_loading.tensor(self._readable(), device)
 
     def item(self) -> Any:
         """The value of a tensor that has just one."""
