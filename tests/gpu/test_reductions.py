@@ -202,6 +202,13 @@ def test_a_tensor_that_was_resized_after_opening_is_an_error(gpus):
         store.stats()
 
 
+def test_no_kernel_reads_a_tensor_whose_storage_was_freed(gpus):
+    tensor = torch.ones(4, 4).to("cuda")
+    store = wb.open({"w": tensor})
+    tensor.untyped_storage().resize_(0)
+    assert gpu.tensor_of(store["w"].lazy) is None
+
+
 @pytest.mark.parametrize("metric", ["cosine", "dot", "euclidean"])
 @pytest.mark.parametrize("name", [*FLOATS, "float8_e5m2", "int8"])
 def test_neighbours_are_those_of_the_host_and_few_rows_travel(gpus, name, metric):

@@ -106,7 +106,8 @@ def _run(
 ) -> list[tuple[_Block, list[float]]]:
     """Each block with its numbers. A job runs on the device of its first tensor."""
     torch = sys.modules["torch"]
-    blocks, results = defaultdict(list), defaultdict(list)  # by device
+    blocks: dict[Any, list[_Block]] = defaultdict(list)  # by device
+    results = defaultdict(list)
     total = sum(tensor.numel() * tensor.element_size() for tensors in jobs.values() for tensor in tensors)
     with Progress(label, total) as progress, torch.autocast("cuda", enabled=False):
         for batch in _batches(jobs, reduction.bytes_per_value):

@@ -5,7 +5,10 @@ The host then ranks those with its own kernels, so scores and ties come out as t
 
 import math
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from workbench.core import gpu
 from workbench.core.arrays import LazyArray, MemoryArray
@@ -24,32 +27,29 @@ class Shortlist(NamedTuple):
     rows: LazyArray
 
 
-def shortlists(array: LazyArray, units: Array, lengths: Array, k: int, metric: str) -> list[Shortlist] | None:
-    """Shortlists that cover the queries, which come at length 1 and with their own lengths.
+def shortlists(
+    array: LazyArray, table: Tensor, units: Array, lengths: Array, k: int, metric: str
+) -> Iterator[Shortlist]:
+    """Shortlists of `array`, which is `table` on its GPU, for queries that come at length 1 and with their lengths.
 
-    None where the whole table must be scanned: it is not on a GPU, or too many of its rows may be among the best.
+    Where the GPU has no room or too many rows may be among the best, the remaining queries get the whole table.
     """
-    table = gpu.tensor_of(array)
-    queries_at_once = min(_work_share() // (_BYTES_PER_SCORE * array.shape[0]), _work_share() // (32 * array.shape[1]))
-    if table is None or not queries_at_once:
-        return None
-    torch = sys.modules["torch"]
-    found, bytes_left = [], _work_share()
+    rows, width = array.shape
+    queries_at_once, done = _work_share() // (_BYTES_PER_SCORE * max(rows, width)), 0
     with gpu.unless_full(), Progress("Searching", len(units), "query") as progress:
-        for start in range(0, len(units), queries_at_once):
-            group = slice(start, start + queries_at_once)
-            asked = (torch.from_numpy(part[group]).to(table.device) for part in (units, lengths))
-            ids = _candidates(table, *asked, k, metric).nonzero()[:, 0]
-            bytes_left -= len(ids) * array.shape[1] * table.element_size()
-            if bytes_left < 0 or not len(ids):
-                return None
-            # As bytes, since NumPy has no bfloat16 and older torch cannot pick float8 rows.
-            bits = table.view(getattr(torch, f"int{8 * table.element_size()}"))
-            rows = bits[ids].cpu().numpy().view(array.dtype.carrier)
-            found.append(Shortlist(group, ids.cpu().numpy(), MemoryArray(rows, array.dtype)))
+        while queries_at_once and done < len(units):
+            group = slice(done, done + queries_at_once)
+            ids = _candidates(table, units[group], lengths[group], k, metric).nonzero()[:, 0]
+            if not 0 < len(ids) * width * table.element_size() <= _work_share():
+                break
+            # As integers, since NumPy has no bfloat16 and older torch cannot pick float8 rows.
+            bits = table.view(getattr(sys.modules["torch"], f"int{8 * table.element_size()}"))
+            chosen = bits[ids].cpu().numpy().view(array.dtype.carrier)
+            yield Shortlist(group, ids.cpu().numpy(), MemoryArray(chosen, array.dtype))
+            done += len(units[group])
             progress.advance(len(units[group]))
-        return found
-    return None
+    if done < len(units):
+        yield Shortlist(slice(done, None), np.arange(rows), array)
 
 
 def _work_share() -> int:
@@ -57,9 +57,10 @@ def _work_share() -> int:
     return gpu.WORK_BYTES // 2
 
 
-def _candidates(table: Tensor, units: Tensor, lengths: Tensor, k: int, metric: str) -> Tensor:
+def _candidates(table: Tensor, units: Array, lengths: Array, k: int, metric: str) -> Tensor:
     """A mask of the rows whose score may reach, for some query, what `k` rows are sure to reach."""
-    dots, norms = _dots_and_norms(table, units)
+    torch = sys.modules["torch"]
+    dots, norms = _dots_and_norms(table, torch.from_numpy(units).to(table.device))
     is_searched = norms > 0  # and so not NaN
     # Where the squares overflowed or lost bits, nothing is sure. NaN bounds leave such a row to the host.
     norms = norms.masked_fill((norms < gpu.SMALLEST) | (norms > gpu.LARGEST), math.nan)
@@ -69,7 +70,8 @@ def _candidates(table: Tensor, units: Tensor, lengths: Tensor, k: int, metric: s
     elif metric == "dot":
         scores, slack = dots, error * norms
     else:  # minus the squared distance, less the part that is the same for every row
-        scores, slack = 2 * lengths[:, None] * dots - norms**2, error * (norms + lengths[:, None]) ** 2
+        length = torch.from_numpy(lengths[:, None]).to(table.device)
+        scores, slack = 2 * length * dots - norms**2, error * (norms + length) ** 2
     sure = (scores - slack).nan_to_num_(nan=-math.inf, neginf=-math.inf)
     floors = sure.topk(k, dim=1, sorted=False).values.amin(dim=1, keepdim=True)
     return is_searched & ~(scores + slack < floors).all(dim=0)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.core import gpu
 from workbench.core.arrays import LazyArray
 from workbench.core.errors import ArgumentError
 from workbench.core.row_scan import kernel_blocks, rows_of, scan_rows
@@ -62,11 +63,11 @@ def nearest(
     Rows that are all zero or hold NaN or Inf are never among them.
     """
     queries, k = np.array(queries, np.float64, order="C"), min(k, array.shape[0])
-    lists = shortlists(array, unit_rows(queries), np.linalg.norm(queries, axis=1), k, metric)
-    if lists is None:
+    if (table := gpu.tensor_of(array)) is None:
         return _scan(array, queries, k, metric, executor, norms)
     scores, ids = np.full((len(queries), k), -np.inf), np.full((len(queries), k), -1)
-    for group, listed, rows in lists:
+    lengths = np.linalg.norm(queries, axis=1)
+    for group, listed, rows in shortlists(array, table, unit_rows(queries), lengths, k, metric):
         found = _scan(rows, queries[group], k, metric, executor, None)
         places = group, slice(found.ids.shape[1])
         scores[places], ids[places] = found.scores, np.where(found.ids < 0, -1, listed[found.ids])

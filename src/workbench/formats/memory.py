@@ -48,7 +48,10 @@ class TorchArray(LazyArray):
 
     def gpu_tensor(self) -> Any:
         # Not Apple's GPUs, which have no float64 to sum in, and share the host's memory anyway.
-        return self._detached() if self.tensor.is_cuda and not self.tensor.is_neg() else None
+        if not self.tensor.is_cuda or self.tensor.is_neg():
+            return None
+        # FSDP frees a tensor's storage and keeps its shape. A kernel that read it would break the user's process.
+        return self._detached() if self.tensor.untyped_storage().nbytes() else None
 
 
 def _from_torch(tensor: Any) -> LazyArray:
