@@ -230,10 +230,9 @@ def ggml_numbers() -> dict[DType, int]:
     from workbench.core.ggml.low_bit import LOW_BIT_TYPES
 
     plain = {dtype.gguf: dtype for dtype in TABLE.values()}
-    numbers = {
-        _ggml_block(name, kind.block_values, kind.block_bytes): kind.number for name, kind in LOW_BIT_TYPES.items()
-    }
-    numbers[TABLE["float8_e4m3fn"]] = _GGML_FP8
+    numbers = {TABLE["float8_e4m3fn"]: _GGML_FP8}
+    for name, own in LOW_BIT_TYPES.items():
+        numbers[_ggml_block(name, own.block_values, own.block_bytes)] = own.number
     for kind, (values, size) in gguf.GGML_QUANT_SIZES.items():
         if kind not in numbers.values():
             why = "" if can_decode(kind.name) else f"the gguf package has no decoder for {kind.name}"

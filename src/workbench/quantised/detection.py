@@ -20,13 +20,13 @@ from workbench.core.tiles import Shape
 from workbench.core.types import Array
 from workbench.formats.onnx.quantisation import Quantisation
 from workbench.formats.tensorflow.lite import SCALE as TFLITE_SCALE
-from workbench.quantised import bitsandbytes, compressed_tensors, fp4, fp8, gptq, mlx, onnx, tflite
+from workbench.quantised import bitsandbytes, comfy, compressed_tensors, fp4, fp8, gptq, mlx, onnx, tflite
 from workbench.quantised.module import ACTIVATION_ENDINGS, Layout, Module
 from workbench.quantised.packing import ModuleGroup, Packing, incomplete_modules
 from workbench.quantised.settings import Settings, method_of
 
 LAYOUTS = tuple(
-    layout for scheme in (fp8, gptq, bitsandbytes, fp4, compressed_tensors, mlx) for layout in scheme.LAYOUTS
+    layout for scheme in (comfy, fp8, gptq, bitsandbytes, fp4, compressed_tensors, mlx) for layout in scheme.LAYOUTS
 )
 METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "gptq", "awq", "bitsandbytes", "mxfp4", "compressed-tensors", "modelopt")
 # Every scheme has a tensor of one of these dtypes.
@@ -86,7 +86,7 @@ class _Search:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.listing: Listing = checkpoint.listing
-        self.settings = Settings(checkpoint.config, checkpoint.folder)
+        self.settings = Settings(checkpoint.config, checkpoint.folder, checkpoint.metadata)
         self.torch_metadata = checkpoint.metadata if checkpoint.format == "pytorch" else {}
         self.remote = bool(checkpoint.folder and checkpoint.folder.remote)
         self.graph = checkpoint.extra if isinstance(checkpoint.extra, Quantisation) else None
@@ -151,6 +151,8 @@ class _Search:
         listing = self.listing
         if not (self._occurs(layout.marker) and self._occurs(layout.codes)):
             return None
+        if layout.in_comfy_metadata and not self.settings.comfy_layers:
+            return None
         open_rows = ~self.claimed
         if layout.dtypes is not None:
             open_rows &= np.logical_or.reduce([listing.dtype_names == name for name in layout.dtypes])
@@ -158,7 +160,10 @@ class _Search:
         rows = rows[[name.endswith(layout.codes) for name in listing.names[rows].tolist()]] if rows.size else rows
         prefixes = [name.removesuffix(layout.codes) for name in listing.names[rows].tolist()]
         markers = self._rows(prefixes, layout.marker)
-        if not (paired := markers >= 0).any():
+        paired = markers >= 0
+        if layout.in_comfy_metadata:
+            paired &= np.array([bool(self.settings.comfy_layer(prefix)) for prefix in prefixes], bool)
+        if not paired.any():
             return None
         rows, markers, prefixes = rows[paired], markers[paired], list(compress(prefixes, paired.tolist()))
         members = np.array([rows, markers, *(self._rows(prefixes, end) for end in filter(self._occurs, layout.others))])
@@ -207,7 +212,9 @@ class _Search:
     def _check_absent(self) -> None:
         """Scales in a missing shard would leave their codes to pass for weights."""
         listing, leaves = self.listing, _last_segments(self.absent)
-        companions = [(layout, ending) for layout in LAYOUTS for ending in (layout.marker, *layout.others)]
+        # ComfyUI's layouts come last here, so that a lost scale of another scheme is not put down to them.
+        layouts = sorted(LAYOUTS, key=lambda layout: layout in comfy.LAYOUTS)
+        companions = [(layout, ending) for layout in layouts for ending in (layout.marker, *layout.others)]
         for layout, ending in companions:
             if ending in ACTIVATION_ENDINGS or not _occurs(ending, leaves):
                 continue

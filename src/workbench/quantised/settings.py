@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 from workbench.core.errors import FormatError
 from workbench.core.folders import Folder
 from workbench.core.text import shape_text
@@ -13,6 +15,8 @@ from workbench.models.families import by_model_type
 
 Options = Mapping[str, Any]
 NEEDS_CONFIG = "open the model's folder, with its config.json"
+
+COMFY_KEY = "_quantization_metadata"  # in a safetensors file's metadata
 
 _KEYS = ("quantization", "quantization_config", "compression_config")  # MLX's, transformers', and an older one
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # from before config.json held them
@@ -34,9 +38,22 @@ def without_quantisation(config: Options) -> dict[str, Any]:
     return {key: inner.get(key, value) for key, value in config.items() if key not in _KEYS}
 
 
+class _ComfyMetadata(msgspec.Struct):
+    layers: dict[str, msgspec.Raw] = {}
+
+
+def _comfy_layers(text: object) -> dict[str, bytes]:
+    try:
+        layers = msgspec.json.decode(text, type=_ComfyMetadata).layers if isinstance(text, str) else {}
+    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+        return {}  # some other program's entry
+    return {name: bytes(settings) for name, settings in layers.items()}
+
+
 class Settings:
-    def __init__(self, config: Options, folder: Folder | None) -> None:
+    def __init__(self, config: Options, folder: Folder | None, metadata: Options) -> None:
         self._folder = folder
+        self.comfy_layers = _comfy_layers(metadata.get(COMFY_KEY))
         self.model_type = config.get("model_type")
         self._family = by_model_type(self.model_type)
         self._parts = {key: found for key, part in config.items() if key not in _KEYS and (found := options_in(part))}
@@ -53,7 +70,19 @@ class Settings:
         """All that a module's name decides about its decoding: its component, its own settings, and a transpose."""
         component = prefix.partition(".")[0]
         own = self.of(prefix).get(prefix.removesuffix("."))  # MLX's
-        return component if component in self._parts else "", repr(own), self.is_conv1d(prefix)
+        return (
+            component if component in self._parts else "",
+            repr(own),
+            self.comfy_layer(prefix),
+            self.is_conv1d(prefix),
+        )
+
+    def comfy_layer(self, prefix: str) -> bytes:
+        """The JSON that the metadata has for a module, if any. It may name the module from inside its network."""
+        module = prefix.removesuffix(".")
+        return self.comfy_layers.get(module) or self.comfy_layers.get(
+            module.removeprefix("model.diffusion_model."), b""
+        )
 
     def is_conv1d(self, name: str) -> bool:
         """Whether a weight, or a module's prefix, is one of GPT-2's (in, out) matrices."""

@@ -23,7 +23,7 @@ from workbench.models.roles import Role, role_of
 from workbench.quantised.detection import detect, refusal
 from workbench.quantised.module import Module
 from workbench.quantised.packing import ModuleGroup, Packing
-from workbench.quantised.settings import NEEDS_CONFIG, without_quantisation
+from workbench.quantised.settings import COMFY_KEY, NEEDS_CONFIG, without_quantisation
 
 
 def dequantize(checkpoint: Checkpoint, dtype: Any = None) -> Checkpoint:
@@ -41,7 +41,10 @@ def dequantize(checkpoint: Checkpoint, dtype: Any = None) -> Checkpoint:
     listing = replace(listing.with_arrays(casts), ties=listing.ties)
     extra = None if isinstance(checkpoint.extra, Quantisation) else checkpoint.extra
     config = without_quantisation(checkpoint.config)
-    return replace(checkpoint, listing=listing, config=config, extra=extra, selected_from=None)
+    metadata = checkpoint.metadata
+    if COMFY_KEY in metadata:  # ComfyUI would take the weights for codes
+        metadata = {key: value for key, value in metadata.items() if key != COMFY_KEY}
+    return replace(checkpoint, listing=listing, config=config, metadata=metadata, extra=extra, selected_from=None)
 
 
 def unpacked(checkpoint: Checkpoint) -> Checkpoint:

@@ -16,6 +16,8 @@ from workbench.formats.gguf.writer import GgufWriter, model_field
 from workbench.formats.numpy.writer import NpzWriter
 from workbench.formats.pytorch.writer import PytorchWriter
 from workbench.formats.writing import Writer, own_keys
+from workbench.quantised import detect
+from workbench.quantised.settings import COMFY_KEY
 
 Request = bool | Mapping[str, Any] | None  # save's metadata=
 
@@ -27,7 +29,7 @@ _TRAINING_TREE = re.compile(
 )
 _PLAIN_VALUES = (str, bytes, int, float, list, tuple, type(None), os.PathLike)
 # The framework, a diffusers LoRA's alphas, and ComfyUI's quantised layers.
-_LOADER_KEYS = ("format", "lora_adapter_metadata", "_quantization_metadata")
+_LOADER_KEYS = ("format", "lora_adapter_metadata", COMFY_KEY)
 _TORCH_QUANTISATION = ("q_scheme", "q_scale", "q_zero_point", "q_axis")
 # llama.cpp chooses some tokenizers' rules by general.name.
 _GGUF_DESCRIPTION = re.compile(
@@ -100,6 +102,9 @@ def _is_needed(key: str, checkpoint: Checkpoint) -> bool:
 
 
 def _gives_meaning(key: str, checkpoint: Checkpoint) -> bool:
+    if key == COMFY_KEY:
+        packing = detect(checkpoint)
+        return packing is not None and any(group.layout.in_comfy_metadata for group in packing.found)
     tensor, _, last = key.rpartition(".")
     if last == "shape":  # of a sparse tensor
         return f"{tensor}.values" in checkpoint.listing

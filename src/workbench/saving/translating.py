@@ -33,7 +33,7 @@ class Translated(NamedTuple):
     checkpoint: Checkpoint
     notes: Sequence[str] = ()  # on how it differs from the store, for the preview
     keys_left_out: Sequence[str] = ()  # of the store's metadata
-    warnings: Sequence[str] = ()  # on texts for which the loader's tokenizer gives other ids
+    warnings: Sequence[str] = ()  # such as on texts for which the loader's tokenizer gives other ids
 
 
 def for_loader(checkpoint: Checkpoint, target: Target, options: SaveOptions, executor: ExecutorLike) -> Translated:
@@ -41,7 +41,8 @@ def for_loader(checkpoint: Checkpoint, target: Target, options: SaveOptions, exe
         is_foreign = target.is_folder and checkpoint.format in ("gguf", *_OTHER_NAMING)
         return Translated(checkpoint, [_NOT_TRANSLATED] if is_foreign else [])
     if options.profile == sdcpp.PROFILE:
-        return Translated(replace(checkpoint, listing=sdcpp.loadable_listing(checkpoint, executor)))
+        listing, warnings = sdcpp.loadable_listing(checkpoint, executor)
+        return Translated(replace(checkpoint, listing=listing), warnings=warnings)
     if target.format.name == "gguf":
         return _for_llama_cpp(checkpoint, options, executor)
     if target.is_folder:

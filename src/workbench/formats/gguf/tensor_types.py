@@ -29,21 +29,15 @@ def _dtype_of(number: int, entries: Sequence[Entry], data_bytes: int, alignment:
     if number < _FIRST_SHARED_NUMBER:
         return known[0]
     ends = [*(entry.offset for entry in entries[1:]), data_bytes]
-    mine = [(entry, end) for entry, end in zip(entries, ends, strict=True) if entry.type == number]
-    for dtype in known:
-        if all(_fills(dtype, entry, end, alignment) for entry, end in mine):
-            return dtype
-    # The file may be cut short or damaged. Then its last tensor says nothing, and most of the others still fit.
-    inner = [(entry, end) for entry, end in mine if entry is not entries[-1]]
-    fitting = {
-        dtype: sum(end - entry.offset for entry, end in inner if _fills(dtype, entry, end, alignment))
-        for dtype in known
-    }
-    best = max(known, key=fitting.__getitem__)
-    if 2 * fitting[best] >= sum(end - entry.offset for entry, end in inner):
+    rooms = {entry: end - entry.offset for entry, end in zip(entries, ends, strict=True) if entry.type == number}
+
+    def bytes_filled_by(dtype: DType) -> int:
+        return sum(room for entry, room in rooms.items() if 0 <= room - dtype.nbytes(prod(entry.shape)) < alignment)
+
+    if len(rooms) > 1:
+        rooms.pop(entries[-1], None)  # the file may be cut short
+    best = max(known, key=bytes_filled_by)
+    # Most must fit, not all, so that one bad offset does not lose every tensor.
+    if 2 * bytes_filled_by(best) >= sum(rooms.values()) or list(rooms) == [entries[-1]]:
         return best
     return dtypes.opaque(f"ggml type {number}", f"its size in the file is not that of ggml's type {number}, {known[0]}")
-
-
-def _fills(dtype: DType, entry: Entry, end: int, alignment: int) -> bool:
-    return bool(0 <= end - entry.offset - dtype.nbytes(prod(entry.shape)) < alignment)
