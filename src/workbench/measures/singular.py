@@ -5,7 +5,8 @@ band of rows at a time. So a thread holds a few squares of the shorter side, how
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import iadd
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +25,7 @@ _BAND_VALUES = 1 << 20
 # Squaring turns singular values below about 1e-8 of the largest into noise. At this ratio they still have four digits.
 _SMALLEST_TRUSTED = 1e-6
 _SQUARES_HELD = 5  # the Gram matrix, and LAPACK's copy, workspace and vectors
-_SAFE_TO_SQUARE = (1e-100, 1e100)
+_SAFE_SQUARES = (1e-200, 1e200)
 
 
 class Truncation(NamedTuple):
@@ -56,11 +57,13 @@ def _of_matrix(function: Callable[[LazyArray], Result], job: Job, _: Box) -> Res
 
 def singular_values(matrix: LazyArray) -> Array:
     """All of them, largest first, each to within 1e-9 of the largest. All are NaN if any value is not finite."""
+    from workbench.measures.eigenvalues import gram_eigenvalues
+
     tall = _tall(matrix)
     gram, unit = _gram(tall)
     if not np.isfinite(unit) or not unit:
         return np.full(len(gram), unit * 0)
-    values = np.sqrt(np.linalg.eigvalsh(gram)[::-1].clip(min=0))
+    values = np.sqrt(gram_eigenvalues(gram)[::-1].clip(min=0))
     if values[-1] >= _SMALLEST_TRUSTED * values[0]:
         return values * unit
     # Nearly singular. The triangle of a QR decomposition has the same singular values, with nothing squared.
@@ -108,21 +111,25 @@ def _gram(tall: LazyArray) -> tuple[Array, float]:
 
     The unit is 0 for a matrix of zeros, and is not finite where a value is not.
     """
-    gram, largest = np.zeros((tall.shape[1],) * 2), 0.0
     with np.errstate(all="ignore"):
-        for band in _bands(tall):
-            if peak := np.maximum(band.max(), -band.min()):
-                largest = float(np.maximum(largest, peak))
-                gram += band.T @ band
-    low, high = _SAFE_TO_SQUARE
-    if low < largest < high:
+        gram = _summed_gram(_bands(tall))
+        squares = gram.trace()
+    low, high = _SAFE_SQUARES
+    if low < squares < high:
         return gram, 1.0
+    largest = float(np.max([np.maximum(band.max(), -band.min()) for band in _bands(tall)]))
     if 0 < largest < np.inf:
-        gram[:] = 0
-        for band in _bands(tall):
-            scaled = band / largest
-            gram += scaled.T @ scaled
+        gram = _summed_gram(band / largest for band in _bands(tall))
     return gram, largest
+
+
+def _summed_gram(bands: Iterator[Array]) -> Array:
+    # Most matrices of a difference between two models may be zero, and those need no product.
+    return reduce(iadd, (band.T @ band if band[0].any() or band.any() else _zero_gram(band) for band in bands))
+
+
+def _zero_gram(band: Array) -> Array:
+    return np.zeros((band.shape[1],) * 2)
 
 
 def singular_values_of_products(grams_of_a: Array, grams_of_b: Array) -> Array:
