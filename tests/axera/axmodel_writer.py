@@ -81,6 +81,24 @@ def layer_groups(hidden, width, chunk=8, histories=(0, 8, 16), contexts=(63,), p
     return groups
 
 
+def recurrent_groups(hidden, states, chunk=8, prefills=2, placeholder=False, dtype="bfloat16", bare=False):
+    """A linear-attention layer's shape groups: decode, then `prefills` for a chunk. `states` has two shapes.
+
+    With `placeholder`, the first prefill group takes no state. With `bare`, decoding takes no indices and no mask.
+    """
+    groups = []
+    for index, rows in enumerate([1] + [chunk] * prefills):
+        taken = [[1, 1, hidden]] * 2 if placeholder and index == 1 else states
+        tokens = "bfloat16", [1, rows, hidden]
+        inputs = {"K_cache": (dtype, taken[0]), "V_cache": (dtype, taken[1]), "input": tokens}
+        if not bare:
+            inputs |= {"indices": ("uint32", [1, rows]), "mask": ("bfloat16", [1, rows])}
+        groups.append(
+            (inputs, {"K_cache_out": (dtype, states[0]), "V_cache_out": (dtype, states[1]), "output": tokens})
+        )
+    return groups
+
+
 def post_groups(hidden, vocabulary):
     return [({"input": ("bfloat16", [1, 1, hidden])}, {"output": ("bfloat16", [1, 1, vocabulary])})]
 

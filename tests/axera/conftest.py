@@ -6,6 +6,7 @@ import pytest
 
 import workbench as wb
 from tests import needs
+from tests.axera import random_models
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +36,12 @@ def connect_board(sshd, tmp_path_factory):
 def board(connect_board):
     with connect_board() as device:
         yield device
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """By name, each of `random_models.MODELS` in transformers, and the folder that it is saved in."""
+    return random_models.save_all(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture

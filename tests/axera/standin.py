@@ -13,7 +13,7 @@ import numpy as np
 
 import workbench as wb
 from tests.axera import standin_axengine
-from tests.axera.axmodel_writer import layer_groups, post_groups, write_axmodel
+from tests.axera.axmodel_writer import layer_groups, post_groups, recurrent_groups, write_axmodel
 from workbench.axera import settings
 from workbench.axera.cpu import layers
 from workbench.axera.cpu.architecture import Architecture
@@ -52,15 +52,22 @@ def write_matmul(path, kind="matmul", dtype="float32", heights=(2,), **program):
     return write_program(path, kind, groups, **program)
 
 
-def compile_layers(store, folder, chunk=8, programs=None, backwards=False, **groups):
-    """What Pulsar2 would write. `groups` go to `layer_groups`, and `programs` adds settings to layers by number."""
+def compile_layers(store, folder, chunk=8, programs=None, backwards=False, recurrent=None, **groups):
+    """What Pulsar2 would write. `groups` go to `layer_groups`, and `recurrent` to `recurrent_groups`.
+
+    `programs` adds settings to layers by number.
+    """
     model = Architecture(wb.open(store).checkpoint)
     prefix = model.config["model_type"]
     for index, (recipe, tensors) in enumerate(model.layers):
         sizes = {"per_layer": model.per_layer_size, "shared": recipe.shares_cache}
-        shapes = layer_groups(model.hidden, model.widths[index], chunk, **sizes, **groups)[:: -1 if backwards else 1]
+        if recipe.state_shapes:
+            shapes = recurrent_groups(model.hidden, recipe.state_shapes, chunk, **recurrent or {})
+        else:
+            shapes = layer_groups(model.hidden, model.widths[index], chunk, **sizes, **groups)
+        shapes = shapes[:: -1 if backwards else 1]
         path = folder / f"{prefix}_p{chunk}_l{index}_together.axmodel"
-        write_program(path, "layer", shapes, tensors, recipe=recipe, **(programs or {}).get(index, {}))
+        write_program(path, "layer", shapes, tensors, **{"recipe": recipe} | (programs or {}).get(index, {}))
     recipe, tensors = model.post
     shapes = post_groups(model.hidden, model.vocabulary)
     write_program(folder / f"{prefix}_post.axmodel", "post", shapes, tensors, recipe=recipe)

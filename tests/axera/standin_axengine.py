@@ -115,13 +115,31 @@ class _Session:
             return {"r": product, "total": product.sum(keepdims=True)}
         from cpu_layers import Block, Recipe
 
-        block = Block(Recipe(*program["recipe"]), self.weights)
+        block = Block(recipe := Recipe(*program["recipe"]), self.weights)
         if program["kind"] == "post":
             return block.post(feed)
-        _check_protocol(feed, program["recipe"][-1])
-        outputs = block.layer(feed)
+        if recipe.state_shapes:
+            outputs = self._recurrent(block, recipe.state_shapes, feed, group)
+        else:
+            _check_protocol(feed, recipe.shares_cache)
+            outputs = block.layer(feed)
         if group in program.get("faulty_groups", ()):
             outputs["output"] = np.roll(outputs["output"], 1, axis=-1)
+        return outputs
+
+    def _recurrent(self, block, shapes, feed, group):
+        rows = feed["input"].shape[1]
+        mask = feed["mask"].reshape(-1).astype(np.float32) if "mask" in feed else np.ones(rows)
+        count = int(mask.sum())
+        assert count and (mask == (np.arange(rows) < count)).all(), "a mask is 1 for tokens, then 0 for padding"
+        assert not feed["input"][0, count:].view(np.uint16).any(), "padding is zero"
+        if self.program.get("ignores_mask"):
+            count = rows
+        used = feed | {"input": feed["input"][:, :count]}
+        if group in self.program.get("stateless_groups", ()) or list(feed["V_cache"].shape) != shapes[1]:
+            used |= {"K_cache": np.zeros(shapes[0]), "V_cache": np.zeros(shapes[1])}
+        outputs = block.layer(used)
+        outputs["output"] = np.pad(outputs["output"], [(0, 0), (0, rows - count), (0, 0)], constant_values=np.nan)
         return outputs
 
 

@@ -129,5 +129,5 @@ def test_gemma_4_e2b_shares_from_layers_13_and_14():
     config = {"layer_types": kinds, "sliding_window": 512, "num_kv_shared_layers": 20}
     assert settings.cache_owners(config, 35) == [*range(15), *[13, 13, 13, 13, 14] * 4]
     assert settings.windows(config, 35) == [512, 512, 512, 512, 0] * 7
-    with pytest.raises(wb.WorkbenchError, match="linear_attention"):
-        settings.windows({"full_attention_interval": 4}, 8)
+    with pytest.raises(wb.WorkbenchError, match="has mamba layers"):
+        settings.windows({"layer_types": ["mamba", "full_attention"]}, 2)

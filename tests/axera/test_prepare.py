@@ -236,7 +236,7 @@ def test_a_llama_from_checkpoint_to_text(source, tmp_path, connect_local):
 
 def test_gemma_4_from_checkpoint_to_tokens(tmp_path, connect_local):
     torch, transformers = needs.package("torch"), needs.package("transformers")
-    from tests.axera.test_against_transformers import MODELS, SMALL
+    from tests.axera.random_models import MODELS, SMALL
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model("gemma4_text", **SMALL | MODELS["gemma4"][1])

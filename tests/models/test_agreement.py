@@ -175,8 +175,10 @@ def test_the_cpu_reference_runs_the_families_that_describe_their_blocks(family):
     if family.decoder and family.decoder.norms_outputs:
         block |= {"pre_feedforward_layernorm": 32, "post_feedforward_layernorm": 32}
     tensors = llama() | {f"{BLOCK}{name}.weight": (size,) for name, size in block.items()}
+    if family.decoder and family.decoder.gates_attention:
+        tensors[f"{BLOCK}self_attn.q_proj.weight"] = 64, 32
     for model_type in family.model_types:
-        checkpoint = store(tensors, **CONFIG | {"model_type": model_type}).checkpoint
+        checkpoint = store(tensors, **CONFIG | {"model_type": model_type, "full_attention_interval": 1}).checkpoint
         if family.decoder:
             assert Architecture(checkpoint).family is family
         else:

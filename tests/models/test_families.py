@@ -87,6 +87,7 @@ def test_defaults_are_those_of_transformers():
             config = transformers.AutoConfig.for_model(family.model_types[0])
             rope = getattr(config, "rope_parameters", {})
             config.rope_theta = rope.get("full_attention", rope).get("rope_theta")
+            config.partial_rotary_factor = rope.get("partial_rotary_factor")
             assert {key: getattr(config, key) for key in family.defaults} == family.defaults
 
 

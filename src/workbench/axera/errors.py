@@ -23,7 +23,17 @@ class ContextError(ArgumentError):
     generation: "Generation | None" = None
 
 
-_KINDS = {"argument": ArgumentError, "context": ContextError, "exists": ExistsError, "missing": NotFoundError}
+class ProtocolError(ArgumentError):
+    """A compiled model's inputs and outputs are not those that the generation loop drives."""
+
+
+_KINDS = {
+    "argument": ArgumentError,
+    "context": ContextError,
+    "exists": ExistsError,
+    "missing": NotFoundError,
+    "protocol": ProtocolError,
+}
 
 
 def refused(kind: str, message: str) -> WorkbenchError:

@@ -15,7 +15,7 @@ from workbench.models import config as model_keys
 from workbench.models.config import INTERNVL_TEXT_KEY, TEXT_KEY, Config
 from workbench.models.families import family_of
 from workbench.models.family import Decoder
-from workbench.models.layer_settings import FULL, SLIDING, implied_sliding_layers
+from workbench.models.layer_settings import FULL, LINEAR, SLIDING, implied_sliding_layers, periodic
 
 HIDDEN_KEYS = ("tokens_embed_size", model_keys.HIDDEN_KEYS[0])
 VOCABULARY_KEYS = ("tokens_embed_num", model_keys.VOCABULARY_KEYS[0])
@@ -96,14 +96,14 @@ def layer_types(config: Config, count: int) -> list[str]:
     if not isinstance(stated := config.get("layer_types") or (), list | tuple):
         raise FormatError(f"The config's layer_types should be a list, but is {stated!r:.60}.")
     kinds, decoder = list(stated), decoder_of(config)
-    if not kinds and positive(config, "full_attention_interval"):
-        kinds = ["linear_attention"]
+    if not kinds and (period := positive(config, "full_attention_interval") or family_of(config).linear_period):
+        kinds = [LINEAR if is_linear else FULL for is_linear in periodic(period, count)]
     elif not kinds and (decoder.full_attention_every or config.get("use_sliding_window")):
         kinds = [SLIDING if slides else FULL for slides in implied_sliding_layers(config, count)]
     elif not kinds:
         kinds = [FULL] * count
-    if others := sorted(set(map(str, kinds)) - {FULL, SLIDING}):
-        raise ArgumentError(f"This model has {some(others)} layers. Only {FULL} and {SLIDING} can be run.")
+    if others := sorted(set(map(str, kinds)) - {FULL, SLIDING, LINEAR}):
+        raise ArgumentError(f"This model has {some(others)} layers. Only {FULL}, {SLIDING} and {LINEAR} can be run.")
     if len(kinds) != count:
         raise FormatError(f"The config's layer_types has {len(kinds)} entries, but the model has {count} layers.")
     if decoder.ends_with_full_attention:

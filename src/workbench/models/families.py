@@ -175,9 +175,17 @@ FAMILIES = (
         ("qwen3_vl_moe_text", "qwen3_vl_moe"), experts=Experts(stacked_transposed=True), gguf=Gguf("qwen3vlmoe", _DENSE)
     ),
     # The converter regroups their linear attention by head, and offsets most of their norms
-    Family(("qwen3_next",), _LLAMA, experts=Experts(), gguf=Gguf("qwen3next", _MATRICES | _EXPERTS)),
-    Family(("qwen3_5_text", "qwen3_5"), _LLAMA, gguf=Gguf("qwen35", _MATRICES | _EXPERTS)),
-    Family(("qwen3_5_moe_text", "qwen3_5_moe"), _LLAMA, gguf=Gguf("qwen35moe", _MATRICES | _EXPERTS)),
+    Family(("qwen3_next",), _LLAMA, experts=Experts(), linear_period=4, gguf=Gguf("qwen3next", _MATRICES | _EXPERTS)),
+    Family(
+        ("qwen3_5_text", "qwen3_5"),
+        _LLAMA,
+        linear_period=4,
+        defaults={"partial_rotary_factor": 0.25, "linear_num_key_heads": 16},
+        gguf=Gguf("qwen35", _MATRICES | _EXPERTS),
+        decoder=Decoder(norms_q_and_k=True, gates_attention=True, rotates_part_of_head=True, offsets_outer_norms=True),
+        axera=Axera("Qwen3"),
+    ),
+    Family(("qwen3_5_moe_text", "qwen3_5_moe"), _LLAMA, linear_period=4, gguf=Gguf("qwen35moe", _MATRICES | _EXPERTS)),
     # Gemma. llama.cpp always uses the token table of the first two as their head
     Family(("gemma",), _LLAMA, norms_add_one=True, gguf=Gguf("gemma", _DENSE - _HEAD, is_fully_known=True)),
     Family(

@@ -87,6 +87,9 @@ class Decoder:
     full_attention_every: int = 0  # the other layers have a sliding window, unless the config lists their types
     ends_with_full_attention: bool = False  # whatever the config says of the last layer
     has_per_layer_inputs: bool = False  # a second token table feeds every block
+    gates_attention: bool = False  # each head's query is followed by a gate for what the head gives
+    rotates_part_of_head: bool = False  # the share that partial_rotary_factor states
+    offsets_outer_norms: bool = False  # every norm but the one inside linear attention multiplies by 1 + w
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class Family:
     transposed: tuple[str, ...] = ()  # likewise: the Conv1D modules, whose weights are (in, out)
     norms_add_one: bool = False  # every norm multiplies by 1 + w, and GGUF stores that sum
     experts: Experts | None = None
+    linear_period: int = 0  # by default, every so many layers have full attention and the rest a gated delta rule
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes where a config is silent
     renumbers_sentencepiece: bool = False  # the table's rows are not in the order of the SentencePiece model
     same_paths_in_mlx: bool = False  # MLX nests the parts of the multimodal model as transformers does

@@ -11,7 +11,7 @@ from workbench.core.errors import ArgumentError
 from workbench.models.config import HEADS_KEYS, KV_HEADS_KEYS, MLP_KEYS, Config, size_of
 from workbench.models.families import family_of
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 # One entry a layer, where they are as long as the stack.
 _PER_LAYER = re.compile(r"layer|block|_pattern$|head_count|feed_forward_length|ffn_multipliers|swiglu|xielu")

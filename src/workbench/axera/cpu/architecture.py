@@ -18,7 +18,7 @@ from workbench.embeddings.table import find_token_table
 from workbench.models import families
 from workbench.models.config import stated_tie
 from workbench.models.ends import find_output_head
-from workbench.models.layer_settings import FULL, SLIDING
+from workbench.models.layer_settings import FULL, LINEAR, SLIDING
 from workbench.models.parts import DERIVED_BUFFER
 
 Tensors = dict[str, LazyArray]
@@ -51,12 +51,19 @@ class Architecture:
         self.count = self._stated("num_hidden_layers")
         limits.enforce(self.count, limits.CONFIG_REPEATS, "layers", f"The config of {self._where}")
         self.eps = settings.norm_eps(self.config)
+        self.kinds = settings.layer_types(self.config, self.count)
+        if LINEAR in self.kinds and not self.family.linear_period:
+            raise FormatError(f"The config of {self._where} has {LINEAR} layers, which no {self.family.name} has.")
         self.windows = settings.windows(self.config, self.count)
         self.owners = settings.cache_owners(self.config, self.count)
         self.per_layer_size = self._per_layer_size()
         self.per_layer = self._per_layer() if self.per_layer_size else {}
-        self._common = Recipe(self.eps, 1.0 if self.family.norms_add_one else 0.0)
-        self.widths: list[int] = []  # of each layer's keys
+        activation = self.config.get(self._decoder.activation_key, "silu")
+        if activation not in ACTIVATIONS:
+            raise ArgumentError(f"The reference has no activation {activation!r}, only {', '.join(ACTIVATIONS)}.")
+        adds_one = self.family.norms_add_one or self._decoder.offsets_outer_norms
+        self._common = Recipe(self.eps, 1.0 if adds_one else 0.0, activation=activation)
+        self.widths: list[int] = []  # of each layer's keys; 0 where it has no KV cache
         self.layers = [self._layer(index) for index in range(self.count)]
         if extra := [name for name in self._listing.rows if name.startswith(f"{self._prefix}layers.{self.count}.")]:
             raise FormatError(f"{self._where} has {extra[0]!r}, but its config states {self.count} layers.")
@@ -102,37 +109,65 @@ class Architecture:
         return dict(zip(("table", "projection", "norm"), self._take(self._prefix, shapes).values(), strict=True))
 
     def _layer(self, index: int) -> tuple[Recipe, Tensors]:
-        prefix, config = f"{self._prefix}layers.{index}.", self.config
-        found = {name[len(prefix) :]: name for name in self._listing.rows if name.startswith(prefix)}
-        shares, decoder = self.owners[index] != index, self._decoder
-
-        def rows(name: str) -> int:
-            return (self._listing[found[name]].shape or (0,))[0] if name in found else 0
-
-        # Gemma 4's head size differs by layer, and the norm of the queries shows it most surely.
-        head_size = rows("self_attn.q_norm.weight") or settings.positive(config, "head_dim")
-        head_size = head_size or self.hidden // self._stated("num_attention_heads")
-        width = self.widths[self.owners[index]] if shares else rows("self_attn.k_proj.weight")
-        queries = rows("self_attn.q_proj.weight")
-        self.widths.append(width)
-        shapes = self._shapes(found, head_size, queries, width, rows("mlp.gate_proj.weight"), shares, index)
-        tensors = self._take(prefix, shapes)
-        if not width or width % head_size or queries % width:
-            raise FormatError(f"{prefix} has {queries} query and {width} key rows, which are no heads of {head_size}.")
-        spare = [name for name in found if name not in shapes and not DERIVED_BUFFER.search(name)]
-        if spare := [found[name] for name in spare if not (shares and _SHARED_AWAY.match(name))]:
+        prefix = f"{self._prefix}layers.{index}."
+        names = [name for name in self._listing.rows if name.startswith(prefix)]
+        found = {name.removeprefix(prefix): self._listing[name].shape for name in names}
+        build = self._linear_layer if self.kinds[index] == LINEAR else self._attention_layer
+        recipe, tensors = build(index, prefix, found)
+        spare = [name for name in found if name not in tensors and not DERIVED_BUFFER.search(name)]
+        if spare := [prefix + name for name in spare if not (recipe.shares_cache and _SHARED_AWAY.match(name))]:
             raise FormatError(
                 f"{self._where} has {some(spare)}, which no {self.family.name} layer uses. Merge or drop them."
             )
+        return recipe, tensors
 
-        activation = config.get(decoder.activation_key, "silu")
-        if activation not in ACTIVATIONS:
-            raise ArgumentError(f"The reference has no activation {activation!r}, only {', '.join(ACTIVATIONS)}.")
-        frequencies, rotary_scale = _rotary(self._rotary_settings(index), head_size)
+    def _linear_layer(self, index: int, prefix: str, found: Shapes) -> tuple[Recipe, Tensors]:
+        hidden, key_heads = self.hidden, self._stated("linear_num_key_heads")
+        channels = _side(found, "linear_attn.in_proj_qkv.weight")
+        taps = _side(found, "linear_attn.conv1d.weight", -1)
+        heads, value_size = _side(found, "linear_attn.A_log"), _side(found, "linear_attn.norm.weight")
+        values = heads * value_size
+        shapes: Shapes = {
+            "linear_attn.A_log": (heads,),
+            "linear_attn.dt_bias": (heads,),
+            "linear_attn.norm.weight": (value_size,),
+            "linear_attn.in_proj_qkv.weight": (channels, hidden),
+            "linear_attn.conv1d.weight": (channels, 1, taps),
+            "linear_attn.in_proj_a.weight": (heads, hidden),
+            "linear_attn.in_proj_b.weight": (heads, hidden),
+            "linear_attn.in_proj_z.weight": (values, hidden),
+            "linear_attn.out_proj.weight": (hidden, values),
+        }
+        tensors = self._take(prefix, shapes | self._shapes(found, {}, {}))
+        key_size = settings.positive(self.config, "linear_key_head_dim") or (channels - values) // (2 * key_heads)
+        if min(key_size, values, taps) < 1 or heads % key_heads or channels != 2 * key_heads * key_size + values:
+            raise FormatError(
+                f"{prefix}linear_attn has {channels} channels and {heads} value heads of {value_size}, which does not "
+                f"fit the config's {key_heads} key heads of {key_size}. Pass the model's own as config=."
+            )
+        self.widths.append(0)
+        return self._common._replace(state_shapes=[(1, taps - 1, channels), (1, heads, key_size, value_size)]), tensors
+
+    def _attention_layer(self, index: int, prefix: str, found: Shapes) -> tuple[Recipe, Tensors]:
+        config, decoder, shares = self.config, self._decoder, self.owners[index] != index
+
+        # Gemma 4's head size differs by layer, and the norm of the queries shows it most surely.
+        head_size = _side(found, "self_attn.q_norm.weight") or settings.positive(config, "head_dim")
+        head_size = head_size or self.hidden // self._stated("num_attention_heads")
+        width = self.widths[self.owners[index]] if shares else _side(found, "self_attn.k_proj.weight")
+        queries = _side(found, "self_attn.q_proj.weight") // (2 if decoder.gates_attention else 1)
+        self.widths.append(width)
+        tensors = self._take(prefix, self._attention_shapes(found, head_size, queries, width, index))
+        if not width or width % head_size or queries % width:
+            raise FormatError(f"{prefix} has {queries} query and {width} key rows, which are no heads of {head_size}.")
+
+        rope, rotated = self._rotary_settings(index), head_size
+        if decoder.rotates_part_of_head:
+            rotated = int(head_size * rope.get("partial_rotary_factor", config["partial_rotary_factor"]))
+        frequencies, rotary_scale = _rotary(rope, rotated)
         divisor = (decoder.attention_scale_key and config.get(decoder.attention_scale_key)) or head_size
         scales_input = decoder.scales_embeddings and index == 0 and not self.per_layer
         recipe = self._common._replace(
-            activation=activation,
             head_size=head_size,
             attention_scale=divisor**-0.5 if decoder.scales_attention else 1.0,
             frequencies=frequencies.tolist(),
@@ -141,22 +176,28 @@ class Architecture:
             norms_outputs=decoder.norms_outputs,
             norms_values=decoder.norms_values,
             shares_cache=shares,
+            gates_attention=decoder.gates_attention,
         )
         return recipe, tensors
 
-    def _shapes(
-        self, found: Mapping[str, str], head_size: int, queries: int, width: int, inner: int, shares: bool, index: int
-    ) -> Shapes:
-        hidden = self.hidden
-        linear = {"self_attn.q_proj": (queries, hidden), "self_attn.o_proj": (hidden, queries)}
-        linear |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
-        norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    def _attention_shapes(self, found: Shapes, head_size: int, queries: int, width: int, index: int) -> Shapes:
+        hidden, shares = self.hidden, self.owners[index] != index
+        gates = queries if self._decoder.gates_attention else 0
+        linear: Shapes = {"self_attn.q_proj": (queries + gates, hidden), "self_attn.o_proj": (hidden, queries)}
+        norms: dict[str, int] = {}
         if not shares:
             linear["self_attn.k_proj"] = width, hidden
             if self.windows[index] or not self.config.get("attention_k_eq_v"):
                 linear["self_attn.v_proj"] = width, hidden
         if self._decoder.norms_q_and_k:
             norms |= {f"self_attn.{side}_norm": head_size for side in ("q" if shares else "qk")}
+        return self._shapes(found, linear, norms)
+
+    def _shapes(self, found: Shapes, linear: Shapes, norms: dict[str, int]) -> Shapes:
+        """A layer's tensors: the linear modules and norms that are given, and those around its attention."""
+        hidden, inner = self.hidden, _side(found, "mlp.gate_proj.weight")
+        linear |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
+        norms |= {"input_layernorm": hidden, "post_attention_layernorm": hidden}
         if self._decoder.norms_outputs:
             norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
         if size := self.per_layer_size:
@@ -178,6 +219,11 @@ class Architecture:
         elif not stated:
             older |= self._decoder.global_rope
         return older | ((stated.get(kind) or {}) if by_kind else stated)
+
+
+def _side(found: Shapes, name: str, axis: int = 0) -> int:
+    """One side of a tensor's shape, or 0 for a tensor that is not there."""
+    return (found.get(name) or (0,))[axis]
 
 
 def _rotary(rope: Mapping[str, Any], head_size: int) -> tuple[Array, float]:

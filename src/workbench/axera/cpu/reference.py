@@ -19,7 +19,7 @@ from workbench.axera.language_model import CPU, LanguageModel
 from workbench.axera.prompts import Prompter
 from workbench.axera.runtime.runtime import Runtime
 from workbench.axera.worker.decoder import Decoder
-from workbench.axera.worker.graphs import Array, Event, Group, Port, Refusal, dtype_named
+from workbench.axera.worker.graphs import Array, Event, Graph, Group, Port, Refusal, dtype_named
 from workbench.axera.worker.inputs import PerLayerInputs, Rows, TokenInputs
 from workbench.core import dtypes, indexing
 from workbench.core.arrays import LazyArray
@@ -43,7 +43,7 @@ def reference(
     dtype: Any = "float32",
     memory: float = 2e9,
 ) -> LanguageModel:
-    """A Llama, Qwen 2 or 3, or Gemma 3 or 4 model on the CPU, run by the same loop as on an NPU.
+    """A Llama, Qwen 2, 3 or 3.5, or Gemma 3 or 4 model on the CPU, run by the same loop as on an NPU.
 
     `context` and `chunk` are as in a compiled model. `dtype="bfloat16"` rounds what passes between layers as an NPU's
     interface does; the arithmetic is always float32. Up to `memory` bytes of weights are kept, 16-bit ones as they
@@ -72,8 +72,10 @@ def reference(
     in_use = held([tensors for _, tensors in (*model.layers, model.post)], memory)
     weights = [LayerWeights(tensors, threads) for tensors in in_use]
     steps = [(1, context), *((chunk, history) for history in range(0, context if chunk > 1 else 0, chunk))]
-    layers = [
-        _LayerGraph(f"layer {index}", recipe, weights[index], model, width, steps, kind)
+    layers: list[Graph] = [
+        _RecurrentGraph(f"layer {index}", recipe, weights[index], model.hidden, chunk, kind)
+        if recipe.state_shapes
+        else _LayerGraph(f"layer {index}", recipe, weights[index], model, width, steps, kind)
         for index, ((recipe, _), width) in enumerate(zip(model.layers, model.widths, strict=True))
     ]
     post = _PostGraph(model, weights[-1], kind)
@@ -139,6 +141,29 @@ class _LayerGraph:
             for name, array in outputs.items():
                 array[:, :count] = results[name]
         return outputs
+
+
+class _RecurrentGraph:
+    """A NumPy linear-attention layer, with a shape group for one token and one for a chunk."""
+
+    def __init__(
+        self, name: str, recipe: Recipe, weights: Weights, hidden: int, chunk: int, dtype: np.dtype[Any]
+    ) -> None:
+        self.name, self._block = name, Block(recipe, weights)
+        past, memory = (Port(tuple(shape), dtype) for shape in recipe.state_shapes)
+        self.groups: list[Group] = []
+        for rows in sorted({1, chunk}):
+            tokens = Port((1, rows, hidden), dtype)
+            inputs = {"K_cache": past, "V_cache": memory, "input": tokens, "mask": Port((1, rows), dtype)}
+            self.groups.append(Group(inputs, {"K_cache_out": past, "V_cache_out": memory, "output": tokens}))
+
+    def run(self, feed: Mapping[str, Array], group: int) -> dict[str, Array]:
+        count, port = np.count_nonzero(feed["mask"]), self.groups[group].outputs["output"]
+        with np.errstate(all="ignore"):
+            results = self._block.layer({**feed, "input": feed["input"][:, :count]})
+            output = np.zeros(*port)
+            output[:, :count] = results.pop("output")
+            return {name: state.astype(port.dtype, copy=False) for name, state in results.items()} | {"output": output}
 
 
 class _PostGraph:

@@ -42,7 +42,7 @@ def held(layers: Sequence[Tensors], room: float) -> list[Tensors]:
     kept = []
     for layer in used:
         for name, array in layer.items():
-            if array.nbytes <= room or len(array.shape) == 1:
+            if array.nbytes <= room or len(array.shape) != 2:
                 kept.append((layer, name, array))
                 room -= array.nbytes
     # One large buffer gets huge pages, which are quicker both to fill and to read.
@@ -67,7 +67,7 @@ class LayerWeights:
 
     def __init__(self, tensors: Tensors, threads: Threads) -> None:
         self._tensors, self._threads = tensors, threads
-        self._vectors = {name: array.values() for name, array in tensors.items() if len(array.shape) == 1}
+        self._vectors = {name: array.values() for name, array in tensors.items() if len(array.shape) != 2}
         self._boxes = {
             name: list(tiles.boxes(array.shape, (max(_BLOCK_VALUES // array.shape[1], 1), array.shape[1])))
             for name, array in tensors.items()

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
+from math import prod
 from statistics import mode
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,11 +15,13 @@ from workbench.axera.layout import EMBEDDINGS_BIN, EMBEDDINGS_NPY
 from workbench.axera.model import CompiledModel
 from workbench.axera.runtime.survey import EMBEDDINGS, Survey
 from workbench.axera.worker import graphs
-from workbench.axera.worker.layers import Layer
+from workbench.axera.worker.layers import CACHES, Layer, Misfit
+from workbench.axera.worker.recurrent import RecurrentLayer, is_recurrent
 from workbench.core.checkpoint import Finding, Severity
 from workbench.core.errors import FormatError
 from workbench.core.text import plural, shape_text, some
 from workbench.formats import unknown
+from workbench.models.layer_settings import LINEAR
 from workbench.storage.files import File
 
 _WRITE_AGAIN = "Delete it, and wb.axera.open(folder).mend(store) writes it again."
@@ -43,11 +46,20 @@ def shape_of(model: CompiledModel, name: str) -> tuple[int, ...]:
     return next((port.shape for port in model.build.ports if port.name == name), ())
 
 
+def state_bytes(model: CompiledModel) -> int | None:
+    """The size of a linear-attention layer's state. None for any other model."""
+    with suppress(Misfit):
+        if is_recurrent(_graph(model)):
+            first = next(iter(model.build.groups.values()))
+            return sum(port.nbytes for port in first if port.name in [f"{name}_out" for name in CACHES])
+    return None
+
+
 def geometry(model: CompiledModel) -> Geometry | None:
-    """None for a model that is not shaped like a layer."""
+    """None for a model that is not shaped like a layer with a KV cache."""
     masks = [port.shape for port in model.build.ports if port.name == "mask" and len(port.shape) == 3]
     hidden, keys = shape_of(model, "input"), shape_of(model, "K_cache_out")
-    if not (masks and hidden and keys):
+    if not (masks and hidden and keys) or state_bytes(model):
         return None
     steps = tuple(sorted((rows, columns - rows) for _, rows, columns in masks))
     context = max((history for rows, history in steps if rows == 1), default=0)
@@ -117,21 +129,17 @@ def _sizes(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Find
             yield Finding("error", subject, f"The {subject} is {listed}. Check that all come from the same model.")
 
 
-class _CheckedLayer(Layer):
-    """The generation loop's own checks of a layer, so that what passes here also loads."""
-
-    def _refusal(self, problem: str) -> graphs.Refusal:
-        return graphs.Refusal("argument", problem)
-
-
 def _graph(model: CompiledModel) -> Any:
+    """For the generation loop's own checks of a layer, so that what passes here also loads."""
     groups = []
     for ports in model.build.groups.values():
         groups.append(group := graphs.Group({}, {}))
         for port in ports:
             if not port.shape or not all(0 < size <= _LARGEST_SIDE for size in port.shape):
-                raise graphs.Refusal("argument", f"has {port.name} {shape_text(port.shape)}, which no layer has")
-            (group.inputs if port.side == "input" else group.outputs)[port.name] = graphs.Port(port.shape, _NO_BYTES)
+                raise Misfit(model.name, f"has {port.name} {shape_text(port.shape)}, which no layer has")
+            # The name keeps dtypes apart, and takes no bytes.
+            dtype = np.dtype([(port.dtype.name, _NO_BYTES)])
+            (group.inputs if port.side == "input" else group.outputs)[port.name] = graphs.Port(port.shape, dtype)
     return SimpleNamespace(name=model.name, groups=groups)
 
 
@@ -151,30 +159,37 @@ def _layers(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Fin
         return
 
     shapes = {number: geometry(model) for number, model in layers.items()}
+    states = {number: size for number, model in layers.items() if (size := state_bytes(model))}
     passed: dict[int, Layer] = {}
     refused: dict[str, list[str]] = {}
     for number, model in layers.items():
         if owners[number] != number and owners[number] not in passed:
             continue  # the layer whose cache it reads has a finding of its own
-        hidden = own.hidden_size if (own := shapes[number]) else 0
         try:
-            cache_owner = passed.get(owners[number])
-            passed[number] = _CheckedLayer(_graph(model), windows[number], cache_owner, hidden, survey.per_layer_size)
-        except graphs.Refusal as problem:
-            refused.setdefault(str(problem), []).append(model.name)
+            if number in states:
+                RecurrentLayer(_graph(model), shape_of(model, "input")[-1])
+            else:
+                hidden = own.hidden_size if (own := shapes[number]) else 0
+                cache_owner = passed.get(owners[number])
+                passed[number] = Layer(_graph(model), windows[number], cache_owner, hidden, survey.per_layer_size)
+        except Misfit as misfit:
+            refused.setdefault(misfit.problem, []).append(model.name)
     for why, names in refused.items():
         alike = f" So {'does' if len(names) == 2 else 'do'} {some(names[1:], 3)}." if names[1:] else ""
         advice = "Check that the config and the layers come from the same model."
         yield Finding("error", names[0], f"{names[0]} {why}.{alike} {advice}")
 
     known = {number: own for number, own in shapes.items() if own}
-    names_of = {number: layers[number].name for number in known}
-    yield from _outliers(
-        {names_of[n]: own.hidden_size for n, own in known.items()}, "error", "The hidden size", _SAME_BUILD
-    )
-    yield from _outliers({names_of[n]: own.chunk for n, own in known.items()}, "error", "The chunk", _SAME_BUILD)
-    kinds = {names_of[n]: next(p.dtype.name for p in layers[n].build.ports if p.name == "input") for n in known}
+    names_of = {number: layers[number].name for number in sorted(known | states)}
+    inputs = {name: [port for port in layers[n].build.ports if port.name == "input"] for n, name in names_of.items()}
+    sizes = {name: ports[0].shape[-1] for name, ports in inputs.items()}
+    yield from _outliers(sizes, "error", "The hidden size", _SAME_BUILD)
+    rows = {name: max(prod(port.shape[:-1]) for port in ports) for name, ports in inputs.items()}
+    yield from _outliers({name: n if n > 1 else 0 for name, n in rows.items()}, "error", "The chunk", _SAME_BUILD)
+    kinds = {name: ports[0].dtype.name for name, ports in inputs.items()}
     yield from _outliers(kinds, "error", "The dtype of the hidden state", _SAME_BUILD)
+    yield from _outliers({names_of[n]: size for n, size in states.items()}, "error", "The state's size", _SAME_BUILD)
+    yield from _linear_layers(survey, {number: number in states for number in names_of})
     for window in sorted(set(windows)):  # Gemma 4's two kinds of layer have caches of their own sizes
         kind = {names_of[n]: own for n, own in known.items() if windows[n] == window}
         widths = {name: own.kv_width for name, own in kind.items()}
@@ -188,6 +203,24 @@ def _layers(survey: Survey, layers: Mapping[int, CompiledModel]) -> Iterator[Fin
         message = (
             f"The config has {plural(heads, 'KV head')} of {size}, or a cache {heads * size:,} wide, but the layers "
             f"have {some(sorted(found))}. Check that both come from the same model."
+        )
+        yield Finding("error", "config", message)
+
+
+def _linear_layers(survey: Survey, is_linear: Mapping[int, bool]) -> Iterator[Finding]:
+    """The loop here tells linear attention by its shapes, whereas axllm goes by the config."""
+    config = survey.config
+    if not (config.get("layer_types") or survey.stated("full_attention_interval")):
+        if any(is_linear.values()):
+            message = "Some layers have linear attention, so axllm needs layer_types or full_attention_interval."
+            yield Finding("warning", "config", message)
+        return
+    kinds = settings.layer_types(config, survey.count)
+    if others := [number for number, linear in is_linear.items() if linear != (kinds[number] == LINEAR)]:
+        found = "a linear-attention state" if is_linear[others[0]] else "a KV cache"
+        message = (
+            f"By the config, layer {others[0]} is {kinds[others[0]]}, but it has {found}. Layers that differ: "
+            f"{some(others)}. Check that both come from the same model."
         )
         yield Finding("error", "config", message)
 

@@ -32,7 +32,7 @@ from workbench.embeddings.table import find_token_table
 from workbench.formats import registry
 from workbench.formats.writing import to_json
 from workbench.models.families import family_of
-from workbench.models.layer_settings import FULL, SLIDING
+from workbench.models.layer_settings import FULL, LINEAR, SLIDING, periodic
 from workbench.saving.plan import SavePlan
 from workbench.saving.public_config import public_config
 from workbench.saving.target import Target
@@ -110,7 +110,7 @@ class Contents:
             ROWS_DIGEST_KEY: _first_rows_digest(self.tables[EMBEDDINGS_BIN]),
             "use_mmap_load_embed": True,  # a board has about 2 GB of memory
         }
-        for key in ("pad_token_id", "eos_token_id", "rms_norm_eps", "num_kv_shared_layers", "full_attention_interval"):
+        for key in ("pad_token_id", "eos_token_id", "rms_norm_eps", "num_kv_shared_layers"):
             if self._model.get(key) is not None:
                 self.config[key] = self._model[key]
         self._add_attention(count)
@@ -141,10 +141,14 @@ class Contents:
     def _add_attention(self, count: int) -> None:
         """The runtime builds its masks from these, and knows none of transformers' defaults."""
         kinds = list(self._model.get("layer_types") or ())
-        if set(kinds) <= {FULL, SLIDING} and (kinds or "full_attention_interval" not in self.config):
+        if set(kinds) <= {FULL, SLIDING, LINEAR}:
             kinds = settings.layer_types(self._model, count)
         if set(kinds) - {FULL}:
             self.config["layer_types"] = kinds
+        if LINEAR in kinds and FULL in kinds:  # AXERA's own Qwen3.5 folders state the interval
+            interval = kinds.index(FULL) + 1
+            if periodic(interval, count) == [kind == LINEAR for kind in kinds]:
+                self.config["full_attention_interval"] = interval
         if SLIDING in kinds:
             self.config["sliding_window"] = settings.sliding_window(self._model)
 

@@ -13,7 +13,7 @@ from workbench.axera.device.transfer import DevicePath
 from workbench.axera.layout import Layout
 from workbench.axera.model import CompiledModel
 from workbench.axera.runtime import mending
-from workbench.axera.runtime.check import check, geometry
+from workbench.axera.runtime.check import check, geometry, state_bytes
 from workbench.axera.runtime.survey import EMBEDDINGS, Survey
 from workbench.core.checkpoint import Checkpoint, findings_table
 from workbench.core.errors import ArgumentError, NotFoundError, warn
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from workbench.embeddings.embeddings import Embeddings
 
 _COLUMNS = ("name", "role", "layer", "bytes", "shape", "dtype", "chip", "cores", "compiler", "groups")
-_GEOMETRY = ("hidden_size", "kv_width", "context", "chunk", "prefill")
+_GEOMETRY = ("hidden_size", "kv_width", "context", "chunk", "prefill", "state_bytes")
 
 
 def open(path: Any, config: Any = None) -> Any:
@@ -92,7 +92,7 @@ class Runtime:
         """One row a file: its `role`, `layer` and `bytes`, a table's `shape` and `dtype`, and how a model was built.
 
         For a layer, `context` is the rows of its cache, `chunk` the prompt tokens that it takes at once, and
-        `prefill` the longest prompt that it takes in chunks.
+        `prefill` the longest prompt that it takes in chunks. A linear-attention layer has `state_bytes` instead.
         """
         return _table(self._survey())
 
@@ -174,7 +174,8 @@ def _table(survey: Survey) -> pd.DataFrame:
     rows = []
     for number, model in survey.layers.items():
         shapes = geometry(model)
-        rows.append(built(model) | {"role": "layer", "layer": number} | (shapes._asdict() if shapes else {}))
+        sizes = shapes._asdict() if shapes else {"state_bytes": state_bytes(model)}
+        rows.append(built(model) | {"role": "layer", "layer": number} | sizes)
     if survey.post:
         rows.append(built(survey.post) | {"role": "post"})
     for role, array in survey.tables.items():
@@ -216,6 +217,8 @@ def files_section(survey: Survey) -> html.Html | None:
         holds = f"{cell['dtype']} {cell['shape']}" if cell["dtype"] else ""
         if cell["hidden_size"]:
             holds = f"{plural(row['groups'], 'group')}, KV {cell['context']} × {cell['kv_width']}"
+        elif cell["state_bytes"]:
+            holds = f"{plural(row['groups'], 'group')}, state of {byte_size(row['state_bytes'])}"
         cores = cell["cores"] and plural(row["cores"], "core")
         made = ", ".join(filter(None, [cell["chip"], cores, cell["compiler"] and f"Pulsar2 {cell['compiler']}"]))
         alike.setdefault((row["role"], holds, made), []).append((name, row["bytes"]))

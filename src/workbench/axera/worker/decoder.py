@@ -9,7 +9,10 @@ import numpy as np
 from .graphs import Array, Event, Graph, Refusal
 from .inputs import TokenInputs
 from .layers import Layer, Step
+from .recurrent import RecurrentLayer, Snapshots, is_recurrent
 from .sampling import Sampler
+
+_SNAPSHOT_TOKENS = 32  # between snapshots, in a model that has no chunk
 
 
 class Decoder:
@@ -19,10 +22,16 @@ class Decoder:
         self, graphs: Sequence[Graph], post: Graph, inputs: TokenInputs, windows: Sequence[int], owners: Sequence[int]
     ) -> None:
         self._post, self._inputs = post, inputs
-        self._layers: list[Layer] = []
+        self._layers: list[Layer | RecurrentLayer] = []
+        self._cached: dict[int, Layer] = {}
         for index, (graph, window, owner) in enumerate(zip(graphs, windows, owners, strict=True)):
-            cache_owner = None if owner == index else self._layers[owner]
-            self._layers.append(Layer(graph, window, cache_owner, inputs.hidden, inputs.per_layer_size))
+            if is_recurrent(graph):
+                self._layers.append(RecurrentLayer(graph, inputs.hidden))
+            else:
+                layer = Layer(graph, window, self._cached.get(owner), inputs.hidden, inputs.per_layer_size)
+                self._layers.append(layer)
+                self._cached[index] = layer
+        self._snapshots = Snapshots([layer for layer in self._layers if isinstance(layer, RecurrentLayer)])
         self._check_post()
         self.context = min(layer.capacity(1) for layer in self._layers)
         self.chunk = max(set.intersection(*({slot.rows for slot in layer.slots} for layer in self._layers)))
@@ -36,7 +45,7 @@ class Decoder:
         wanted = {"input": (1, 1, self._inputs.hidden), "output": (1, 1, self._inputs.vocabulary)}
         if len(group.inputs) != 1 or any(found.get(name) != shape for name, shape in wanted.items()):
             raise Refusal(
-                "argument",
+                "protocol",
                 f"{self._post.name} has {found}, but the embeddings call for {wanted}. Check that both come from the "
                 "same model, and that it was built without --post_topk.",
             )
@@ -67,7 +76,8 @@ class Decoder:
             )
         self._user = object()
         del self._prompt[start:]
-        for layer in self._layers:
+        self._snapshots.restore(start)
+        for layer in self._cached.values():
             layer.cache.rewind(start)
 
     def _steps(self, start: int, end: int, chunked: bool = True) -> Iterator[Step]:
@@ -111,12 +121,14 @@ class Decoder:
     def _generate(self, tokens: list[int], most: int, stop: set[int], sampler: Sampler) -> Iterator[Event]:
         # Only whole chunks of the last prompt are reused, so that a result never depends on what ran before.
         same = [old == new for old, new in zip(self._prompt, tokens[:-1], strict=False)]
-        kept = [*same, False].index(False) // self.chunk * self.chunk
+        kept = self._snapshots.latest([*same, False].index(False) // self.chunk * self.chunk)
         self._begin(tokens[kept:], kept)
         for step in self._steps(kept, len(tokens)):
             part = tokens[step.start : step.start + step.count]
             row = self._forward(step, part)[-1][-1]
             self._prompt += part
+            if len(self._prompt) % (self.chunk if self.chunk > 1 else _SNAPSHOT_TOKENS) == 0:
+                self._snapshots.save(len(self._prompt))
             yield {"read": len(self._prompt)}
         for remaining in reversed(range(most)):
             token = sampler(self._logits(row), tokens)
@@ -147,4 +159,5 @@ class Decoder:
                 yield {"states": stacked, "per_layer": self._inputs(tokens[rows])[1]}
             else:
                 yield {}
+        self._snapshots.save(start + len(tokens))
         yield {"logits": self._logits(found[-1][-1] if forced is None else forced[-1, -1])}

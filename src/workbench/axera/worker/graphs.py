@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Event = dict[str, Any]
+Kind = Literal["argument", "context", "device", "exists", "missing", "protocol"]
 MASKED = -65536.0  # what a mask holds where a position is hidden
 
 
@@ -20,7 +21,7 @@ def last_event(events: Iterable[Event]) -> Event:
 class Refusal(Exception):
     """A request that cannot be met. The host raises the `WorkbenchError` that `kind` stands for."""
 
-    def __init__(self, kind: Literal["argument", "context", "device", "exists", "missing"], message: str) -> None:
+    def __init__(self, kind: Kind, message: str) -> None:
         super().__init__(message)
         self.kind = kind
 

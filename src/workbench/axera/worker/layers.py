@@ -6,9 +6,18 @@ import numpy as np
 
 from .graphs import MASKED, Array, Graph, Group, Port, Refusal
 
-_CACHES = ("K_cache", "V_cache")
-_INPUTS = {*_CACHES, "indices", "input", "mask"}
-_OUTPUTS = {"K_cache_out", "V_cache_out", "output"}
+CACHES = ("K_cache", "V_cache")
+_INPUTS = {*CACHES, "indices", "input", "mask"}
+OUTPUTS = {"K_cache_out", "V_cache_out", "output"}
+
+
+class Misfit(Refusal):
+    """A layer whose inputs and outputs do not follow the protocol."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        advice = "wb.axera.open(folder).check() lists what is wrong with the folder."
+        super().__init__("protocol", f"{name} {problem}. {advice}")
+        self.problem = problem
 
 
 class Slot(NamedTuple):
@@ -99,31 +108,30 @@ class Layer:
         self.graph, self._window, self._shares = graph, window, cache_owner is not None
         self.slots = sorted(self._slot(index, hidden, per_layer_size) for index in range(len(graph.groups)))
         if self.slots[0].rows != 1:
-            raise self._refusal("has no shape group for one token at a time")
+            raise Misfit(self.graph.name, "has no shape group for one token at a time")
         self.width: int = graph.groups[0].outputs["K_cache_out"].shape[-1] if cache_owner is None else cache_owner.width
         for slot in self.slots:
             self._check_caches(slot)
         longest = max(slot.history + slot.rows for slot in self.slots)
         self.cache: Cache = cache_owner.cache if cache_owner else Cache(longest, graph.groups[0].outputs["K_cache_out"])
 
-    def _refusal(self, problem: str) -> Refusal:
-        advice = "wb.axera.open(folder).check() lists what is wrong with the folder."
-        return Refusal("argument", f"{self.graph.name} {problem}. {advice}")
-
     def _slot(self, index: int, hidden: int, per_layer_size: int) -> Slot:
         """Groups are told apart by their shapes: their numbers differ from build to build."""
         group: Group = self.graph.groups[index]
         wanted = _INPUTS | {"per_layer_input"} if per_layer_size else _INPUTS
-        if set(group.inputs) != wanted or not set(group.outputs) >= _OUTPUTS:
-            raise self._refusal(
+        if set(group.inputs) != wanted or not set(group.outputs) >= OUTPUTS:
+            raise Misfit(
+                self.graph.name,
                 f"takes {sorted(group.inputs)} and gives {sorted(group.outputs)}, but by the config a layer takes "
-                f"{sorted(wanted)} and gives {sorted(_OUTPUTS)}"
+                f"{sorted(wanted)} and gives {sorted(OUTPUTS)}",
             )
         rows, columns = group.inputs["indices"].shape[-1], group.inputs["mask"].shape[-1]
         expected = {"input": hidden, "output": hidden, "mask": max(columns, rows), "per_layer_input": per_layer_size}
         for name, port in (group.inputs | group.outputs).items():
             if name in expected and port.shape != (1, rows, expected[name]):
-                raise self._refusal(f"has {name} {port.shape} in group {index}, not {(1, rows, expected[name])}")
+                raise Misfit(
+                    self.graph.name, f"has {name} {port.shape} in group {index}, not {(1, rows, expected[name])}"
+                )
         return Slot(rows, columns - rows, index)
 
     def _check_caches(self, slot: Slot) -> None:
@@ -133,11 +141,13 @@ class Layer:
         heights = {slot.history + slot.rows if self._shares else slot.history}
         if slot.rows == 1:
             heights.add(slot.history)
-        for name in _CACHES:
+        for name in CACHES:
             shape = self.graph.groups[slot.group].inputs[name].shape
             if shape not in [(1, height, self.width) for height in heights]:
                 expected = (1, max(heights), self.width)
-                raise self._refusal(f"has {name} {shape} in group {slot.group}, but the config calls for {expected}")
+                raise Misfit(
+                    self.graph.name, f"has {name} {shape} in group {slot.group}, but the config calls for {expected}"
+                )
 
     def capacity(self, rows: int) -> int:
         """The longest history after which `rows` tokens can be run at once."""
@@ -160,7 +170,7 @@ class Layer:
         elif slot.history:
             feed["K_cache"], feed["V_cache"] = self.cache.history(slot.history)
         else:
-            feed |= {name: np.zeros(ports[name].shape, ports[name].dtype) for name in _CACHES}
+            feed |= {name: np.zeros(ports[name].shape, ports[name].dtype) for name in CACHES}
         results = self.graph.run(feed, slot.group)
         if not self._shares:
             self.cache.store(step, results["K_cache_out"], results["V_cache_out"])
