@@ -11,7 +11,7 @@ import workbench as wb
 from tests import needs
 from tests.formats.suite import FormatSuite, corrupted, use_fully
 
-TYPES = {"float32": (1, 4), "bfloat16": (2, 2), "future": (9, 1)}
+TYPES = {"float32": (1, 4), "bfloat16": (2, 2), "sbs_q4_0": (12, 1), "sbs_mxfp4": (13, 1), "future": (99, 1)}
 
 
 def container(blobs, version):

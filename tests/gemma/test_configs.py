@@ -45,8 +45,9 @@ def test_configs_serialise_to_the_early_blobs():
 def test_fields_from_newer_writers_are_skipped():
     config = wb.gemma.config("Gemma3_1B")
     layer = config.layers[0].to_bytes(0)
-    longer = config.to_bytes().replace(layer, with_words(layer, [7] * 23))
-    assert wb.gemma.Config.from_bytes(with_words(longer, [9] * 14)) == config
+    longer = config.to_bytes().replace(layer, with_words(layer, [0, 0, 0, 0, 2**32 - 1, *[7] * 18]))
+    as_before = struct.unpack("<4I", struct.pack("<fIIf", 1, 0, 0, 1e4))
+    assert wb.gemma.Config.from_bytes(with_words(longer, [*as_before, *[9] * 10])) == config
 
 
 @pytest.mark.parametrize(

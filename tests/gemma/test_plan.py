@@ -227,7 +227,7 @@ def test_other_models_and_impossible_requests_are_refused(config, weights):
         (({"conv.weight": np.ones(3)},), {}, "no tensor that is named like a Gemma"),
         ((wb.example(),), {}, "'llama', which gemma.cpp does not run"),
         ((weights, config.replace(kv_heads=3)), {}, "kv_heads must divide heads"),
-        ((weights, config.replace(model_id=19)), {}, "only 1 to 18"),
+        ((weights, config.replace(model_id=19)), {}, "model id 19"),
         ((weights, config.replace(model_id=1)), {"dialect": "current"}, "v0.1.4"),
         ((weights, config), {"dialect": "legacy"}, "dialect= takes"),
     ):

@@ -188,6 +188,8 @@ TABLE: dict[str, DType] = {
         DType("sfp", "block", 1, "float32"),
         DType("nuq", "block", 144, "float32", 256),
         DType("sbs_i8", "block", 132, "float32", 128),
+        DType("sbs_q4_0", "block", 18, "float32", 32),
+        DType("sbs_mxfp4", "block", 17, "float32", 32),
     )
 }
 BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = (TABLE[name] for name in ("bfloat16", "float16", "float32", "float64"))

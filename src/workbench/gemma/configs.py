@@ -17,7 +17,7 @@ from workbench.core.folders import Folder
 from workbench.core.listing import Listing
 from workbench.core.text import plural, printable, short_count
 from workbench.formats.opening import config_of
-from workbench.formats.sbs.config import WRAPPINGS, Layer, ModelConfig
+from workbench.formats.sbs.config import TEXT_ONLY_IDS, WRAPPINGS, Dialect, Layer, ModelConfig
 from workbench.formats.sbs.hf_config import from_hf
 from workbench.formats.sbs.index import scopes
 from workbench.formats.sbs.models import MODELS, find_model, named_model, repeat
@@ -26,11 +26,17 @@ from workbench.storage.locating import one_place
 from workbench.store.store import open as open_store
 from workbench.views import html
 
-_LAYER_FIELDS = [field.name for field in dataclasses.fields(Layer)]
-_MODEL_FIELDS = [field.name for field in dataclasses.fields(ModelConfig)]
+_LAYER_FIELDS = [field.name for field in dataclasses.fields(Layer) if field.name != "later"]
+_MODEL_FIELDS = [field.name for field in dataclasses.fields(ModelConfig) if field.name != "later"]
 _TYPES = get_type_hints(Layer) | get_type_hints(ModelConfig) | {"num_layers": int, "query_scale": Literal[0, 1]}
 _TYPES["windows"] = tuple[Annotated[int, msgspec.Meta(gt=0)], ...]
-LOADERS = {"current": "gemma.cpp since July 2025", "early": "gemma.cpp v0.1.4"}
+
+
+def loader_of(config: ModelConfig, dialect: Dialect) -> str:
+    """The builds of gemma.cpp that load a file of this model."""
+    if dialect != "current":
+        return "gemma.cpp v0.1.4"
+    return "a gemma.cpp that has Gemma 4" if config.model_id in TEXT_ONLY_IDS.values() else "gemma.cpp since July 2025"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -121,7 +127,7 @@ class Config(ModelConfig):
             "prompt wrapping": self.wrapping,
         }
         rows = pd.DataFrame({"setting": list(settings), "value": list(settings.values())})
-        subtitle = f"model id {self.model_id}, for {LOADERS[self.dialect]}"
+        subtitle = f"model id {self.model_id}, for {loader_of(self, self.dialect)}"
         return html.page(self.name, subtitle, html.facts(figures), html.table(rows))
 
 

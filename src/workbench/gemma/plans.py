@@ -98,7 +98,7 @@ class Plan:
         figures |= {label: byte_size(nbytes) for label, nbytes in sizes.items()}
         banners = html.findings(draft.findings, 8, ".findings")
         if self.ok:
-            loader = configs.LOADERS[self.dialect]
+            loader = configs.loader_of(self.config, self.dialect)
             banners.insert(0, html.banner("ok", f"Ready: save() writes the {self.dialect} dialect, for {loader}."))
         faults, fine = table.query("status in ('missing', 'wrong')"), table.query("status == 'ok'")
         spare = table.query("status in ('unused', 'tied')")
@@ -138,7 +138,8 @@ def plan(store: Any, config: Any = None, *, dialect: Literal["current", "early"]
     """Map a Hugging Face, Flax or `.sbs` checkpoint on to the tensors that gemma.cpp loads.
 
     `config` is whatever `wb.gemma.config` takes; by default it is the checkpoint's own, or is inferred from its
-    shapes. The dialect is the current one, except for the models that only release v0.1.4 loads.
+    shapes. The dialect is the current one, except for the models that only release v0.1.4 loads. Gemma 3 from 4B up,
+    without its vision tower, gets a model id of 2026; naming a dialect gives an id that all its loaders know.
 
     >>> tiny = wb.gemma.config("GemmaTiny")
     >>> weights = {e.key: np.ones(e.matrix_shape, np.float32) for e in wb.gemma.index(tiny, layer="all")}

@@ -32,6 +32,7 @@ class Counts(IntEnum):
 
 _BLOCK_WORD = r"(?:layers?|blocks?|blk|(?<![a-z])h)"
 _ENDS_SEGMENT = r"(?![^./])"
+_GEMMA_CPP_MLP = rf"\A(?:gating{NUMBER}|linear)_w"  # an expert's has its layer's number, then its own
 _STAGE_AND_BLOCK = re.compile(
     rf"(?:(?:stages?|levels?|layers?|blocks?|network)[./_]?(?P<named>{NUMBER})[./](?:blocks?|layers|denselayer)[./_]?"
     rf"|(?<![^./])(?:layer|res|stage_?|stages[./])(?P<bare>{NUMBER})[./]){NUMBER}(?=[./])",
@@ -44,6 +45,8 @@ _MEANINGS = (
     (Counts.BLOCKS, re.compile(rf"{_BLOCK_WORD}[./_]?{NUMBER}(?![^./_])", re.I)),
     (Counts.ITEMS, re.compile(rf"{NUMBER}[./]block[./]{NUMBER}")),  # the layers inside one of EfficientNet's blocks
     (Counts.COPIES, re.compile(rf"experts?[./_]{NUMBER}(?![^./_])", re.I)),
+    (Counts.BLOCKS, re.compile(rf"{_GEMMA_CPP_MLP}_{NUMBER}(?=_{NUMBER}\Z)")),
+    (Counts.COPIES, re.compile(rf"{_GEMMA_CPP_MLP}_{NUMBER}_{NUMBER}\Z")),
     (Counts.COPIES, re.compile(rf"(?<![^./])state[./]{NUMBER}(?=[./](?!weight|bias)[^./]*\Z)")),
 )
 _LAST_SEGMENT = re.compile(r"[./][^./]*\Z")

@@ -1,4 +1,4 @@
-"""gemma.cpp's types, and its own encodings: SFP, NUQ and I8. A value is its decoded code times its tensor's scale."""
+"""gemma.cpp's types, and its own encodings. A value is its decoded code times its tensor's scale."""
 
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from workbench.core.tiles import Box, Shape
 from workbench.core.types import Array
 
 SFP, NUQ, I8 = (dtypes.TABLE[name] for name in ("sfp", "nuq", "sbs_i8"))
+Q4_0, MXFP4 = dtypes.TABLE["sbs_q4_0"], dtypes.TABLE["sbs_mxfp4"]
 SFP_LARGEST = np.float32(1.875)
 _NUQ_CENTRES, _I8_HEAD = 16, 4  # the bytes before a group's codes
 _LOOKUP_KERNEL_VALUES = 1 << 16  # smaller blocks are not worth importing Numba for
@@ -31,16 +32,16 @@ SPELLINGS = {
     NUQ: Spelling(4, "2"),
     I8: Spelling(8, "I"),
 }
-BY_NUMBER = {spelling.number: dtype for dtype, spelling in SPELLINGS.items()}
 BY_PREFIX = {spelling.prefix: dtype for dtype, spelling in SPELLINGS.items()}
+BY_NUMBER = {spelling.number: dtype for dtype, spelling in SPELLINGS.items()} | {12: Q4_0, 13: MXFP4}
 
 
 def packed_bytes(dtype: DType, count: int) -> int:
-    """The size of `count` values. Unlike a ggml block, the last group may be short."""
+    """The size of `count` values. The last group of NUQ or I8 may be short."""
     groups = -(-count // dtype.block_values)
     if dtype is NUQ:
         return _NUQ_CENTRES * groups + -(-count // 2)
-    return _I8_HEAD * groups + count if dtype is I8 else count * dtype.block_bytes
+    return _I8_HEAD * groups + count if dtype is I8 else groups * dtype.block_bytes
 
 
 def packed_count(dtype: DType, size: int) -> int:
@@ -121,6 +122,27 @@ def _decode_i8(groups: Array) -> Array:
     return (groups[:, _I8_HEAD:].view(np.int8) - head[:, 1:]) * head[:, :1]
 
 
+def _halves(codes: Array) -> Array:
+    """A block's first 16 values are in the low nibbles, and the rest in the high ones."""
+    return np.concatenate([codes & 15, codes >> 4], axis=1)
+
+
+def _decode_q4_0(groups: Array) -> Array:
+    """As ggml's, but the scale is bfloat16."""
+    scales = BFLOAT16.values(np.ascontiguousarray(groups[:, :2]).view("<u2"))
+    return (_halves(groups[:, 2:]).view(np.int8) - 8) * scales
+
+
+def _decode_mxfp4(groups: Array) -> Array:
+    """gemma.cpp takes the lowest and the highest exponent for a scale of zero."""
+    exponents = groups[:, :1].astype(np.uint32)
+    scales = (exponents % 255 << 23).view(np.float32)
+    return dtypes.TABLE["float4_e2m1fn"].values(_halves(groups[:, 1:])) * scales
+
+
+_DECODERS = {NUQ: _decode_nuq, I8: _decode_i8, Q4_0: _decode_q4_0, MXFP4: _decode_mxfp4}
+
+
 class EncodedArray(LazyArray):
     """A tensor that needs decoding or scaling. Groups run over the flat tensor, across its rows."""
 
@@ -155,7 +177,7 @@ class EncodedArray(LazyArray):
         data = self.source.read_array(self.offset + first * width, min(last * width, self.nbytes) - first * width)
         if data.size % width:
             data = np.pad(data, (0, -data.size % width))
-        values = (_decode_nuq if self.stored is NUQ else _decode_i8)(data.reshape(-1, width))
+        values = _DECODERS[self.stored](data.reshape(-1, width))
         return values.reshape(-1)[start - first * unit : stop - first * unit]
 
 

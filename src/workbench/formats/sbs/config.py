@@ -1,10 +1,11 @@
 """A model as gemma.cpp describes it, and the `config` blob that holds one."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Literal, Self
 
 from workbench.core import dtypes
 from workbench.formats.sbs import codecs, fields
+from workbench.formats.sbs.later import LATER_MODELS, LaterLayer, LaterModel
 
 Dialect = Literal["legacy", "early", "current"]
 
@@ -17,8 +18,11 @@ _FAMILY_IDS = {
     "griffin": (5,),
     "paligemma": (8, 9),
     "paligemma2": (10, 11, 12, 13),
-    "gemma3": (14, 15, 16, 17, 18),
+    "gemma3": (14, 15, 16, 17, 18, 20, 21, 22),
 }
+TEXT_ONLY_IDS = {14: 20, 16: 21, 17: 22}  # Gemma 3 without its vision tower; a gemma.cpp of 2025 aborts on these
+_TEXT_ONLY = "_LM"  # ends their names
+_HALF_ROPE = 1
 _EARLY_FAMILIES = ("gemma", "griffin", "paligemma")  # dropped after release v0.1.4
 
 
@@ -39,9 +43,10 @@ class Layer:
     post_norm: bool = False
     half_rope: bool = False
     use_qk_norm: bool = False
+    later: LaterLayer = field(default=LaterLayer(), repr=False)
 
     def to_bytes(self, kind: int) -> bytes:
-        model_dim, ff_hidden_dim, heads, kv_heads, qkv_dim, griffin_dim, *options, half_rope, qk_norm = astuple(self)
+        model_dim, ff_hidden_dim, heads, kv_heads, qkv_dim, griffin_dim, *options, half_rope, qk_norm, _ = astuple(self)
         sizes = model_dim, griffin_dim, ff_hidden_dim, heads, kv_heads, qkv_dim
         return fields.record(fields.words(*sizes, *options, kind, 0, half_rope, qk_norm))
 
@@ -50,9 +55,10 @@ class Layer:
         record = outer.record()
         model_dim, griffin_dim, ff_hidden_dim, heads, kv_heads, qkv_dim, conv = (record.word() for _ in range(7))
         # The layer's type is skipped: it was renumbered, and its place and griffin_dim tell it anyway.
-        ff_biases, out_biases, gating, post_norm, _, _, half_rope, qk_norm = (record.flag() for _ in range(8))
+        ff_biases, out_biases, gating, post_norm, _, _ = (record.flag() for _ in range(6))
+        half_rope, qk_norm = record.word() == _HALF_ROPE, record.flag()
         sizes = model_dim, ff_hidden_dim, heads, kv_heads, qkv_dim, griffin_dim, conv
-        return cls(*sizes, ff_biases, out_biases, gating, post_norm, half_rope, qk_norm)
+        return cls(*sizes, ff_biases, out_biases, gating, post_norm, half_rope, qk_norm, LaterLayer.read(record))
 
 
 @dataclass(frozen=True)
@@ -93,17 +99,24 @@ class ModelConfig:
     weight: str | None = None  # the narrowest dtype in the file
     att_cap: float = 0.0
     final_cap: float = 0.0
-    query_scale: int = 0  # 0 divides queries by sqrt(qkv_dim), 1 by sqrt(model_dim / heads)
+    query_scale: int = 0  # 0 divides queries by sqrt(qkv_dim), 1 by sqrt(model_dim / heads), Gemma 4's 2 by nothing
     absolute_pe: bool = False
     use_local_attention: bool = False
     eos_id: int = 1
     secondary_eos_id: int = 1
     use_global_timescale: bool = False  # global layers have the RoPE base 1e6, not 1e4
+    later: LaterModel = field(default=LaterModel(), repr=False)
 
     @property
     def family(self) -> str | None:
         """One of gemma, gemma2, gemma3, griffin, paligemma and paligemma2; None for an unknown id."""
         return next((family for family, ids in _FAMILY_IDS.items() if self.model_id in ids), None)
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether it is a model, or has a setting, that the tensor index and `to_bytes` know nothing of."""
+        has_later_layers = any(layer.later != LaterLayer() for layer in self.layers)
+        return self.model_id >= min(LATER_MODELS) or self.later != LaterModel() or has_later_layers
 
     @property
     def dialect(self) -> Dialect:
@@ -114,10 +127,18 @@ class ModelConfig:
     def query_scalar(self) -> int:
         """Queries are divided by the square root of this."""
         layer = self.layers[0]
-        return self.model_dim // max(1, layer.heads) if self.query_scale else layer.qkv_dim
+        return {0: layer.qkv_dim, 1: self.model_dim // max(1, layer.heads)}.get(self.query_scale, 1)
 
     def without_vit(self) -> Self:
-        return replace(self, vit=Vit(), wrapping={"vlm": "it", "paligemma": "pt"}.get(self.wrapping, self.wrapping))
+        text = replace(self, vit=Vit(), wrapping={"vlm": "it", "paligemma": "pt"}.get(self.wrapping, self.wrapping))
+        if self.vit.layers and self.model_id in TEXT_ONLY_IDS:
+            return replace(text, name=self.name + _TEXT_ONLY, model_id=TEXT_ONLY_IDS[self.model_id])
+        return text
+
+    def with_id_of_2025(self) -> Self:
+        """The same model under an id that gemma.cpp had before those for text-only Gemma 3."""
+        earlier = next((old for old, new in TEXT_ONLY_IDS.items() if new == self.model_id), None)
+        return self if earlier is None else replace(self, name=self.name.removesuffix(_TEXT_ONLY), model_id=earlier)
 
     def to_bytes(self, dialect: Dialect | None = None) -> bytes:
         """The `config` blob of a `.sbs` file."""
@@ -166,4 +187,5 @@ class ModelConfig:
             eos_id=eos_id,
             secondary_eos_id=secondary_eos_id,
             use_global_timescale=record.flag(),
+            later=LaterModel.read(record),
         )

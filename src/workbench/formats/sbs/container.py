@@ -10,7 +10,8 @@ from workbench.core.text import some
 
 MAGIC = b"SBS\n"
 KEY_BYTES = 16
-MOST_BLOBS = 16383
+MOST_BLOBS = 16383  # that a gemma.cpp of late 2025 loads
+_MOST_BLOBS_READ = 1 << 17  # later models have three for each expert of each layer
 _HEADER = struct.Struct("<4sIQ")  # magic, blobs, file size
 _RANGE = struct.Struct("<QQ")
 _ENTRY_BYTES = KEY_BYTES + _RANGE.size
@@ -73,8 +74,8 @@ def read_directory(source: ByteSource) -> Directory:
                 "and without the directory no tensor can be found"
             )
         version, start = 2, source.size - _HEADER.size - _ENTRY_BYTES * count
-    if not 0 < count <= MOST_BLOBS:
-        raise damaged(f"it claims {count:,} blobs, where 1 to {MOST_BLOBS:,} are allowed")
+    if not 0 < count <= _MOST_BLOBS_READ:
+        raise damaged(f"it claims {count:,} blobs, where 1 to {_MOST_BLOBS_READ:,} are allowed")
     table = source.read(start, _ENTRY_BYTES * count)
     keys = [key.rstrip(b"\0").decode("ascii", "replace") for (key,) in struct.iter_unpack("16s", table[: 16 * count])]
     blobs = dict(zip(keys, map(Blob._make, _RANGE.iter_unpack(table[KEY_BYTES * count :])), strict=True))

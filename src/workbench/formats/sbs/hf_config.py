@@ -10,6 +10,7 @@ import msgspec
 from workbench.core.checkpoint import Finding
 from workbench.core.errors import ArgumentError, FormatError
 from workbench.formats.sbs.config import Layer, ModelConfig, Vit
+from workbench.formats.sbs.later_hf_config import later_to_hf
 from workbench.formats.sbs.models import MODELS, models_with, repeat
 
 _Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
@@ -243,10 +244,12 @@ def to_hf(config: ModelConfig) -> dict[str, Any]:
     elif layer.post_norm:
         types = ["sliding_attention" if window in local else "full_attention" for window in config.windows]
         text |= {"sliding_window": min(local, default=None), "layer_types": types}
+    if config.family is None:
+        return later_to_hf(config, text)
     if not vit.layers:
         return text
     block = vit.layers[0]
     vision = _Vision(vit.model_dim, block.ff_hidden_dim, len(vit.layers), block.heads, vit.image_size, vit.patch_width)
     tokens = {"mm_tokens_per_image": vit.seq_len // max(1, vit.pool_dim) ** 2} if config.family == "gemma3" else {}
-    tower = {"model_type": outer_type or config.family or config.name, "vision_config": msgspec.structs.asdict(vision)}
+    tower = {"model_type": outer_type or config.family, "vision_config": msgspec.structs.asdict(vision)}
     return text | tower | tokens | {"text_config": text}

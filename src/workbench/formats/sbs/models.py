@@ -1,4 +1,4 @@
-"""Every model that gemma.cpp has had a config for."""
+"""The models that can be written for gemma.cpp, with the configs that it has for them."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from typing import TypeVar
 
 from workbench.core.errors import UnknownNameError
-from workbench.formats.sbs.config import Layer, ModelConfig, Vit
+from workbench.formats.sbs.config import TEXT_ONLY_IDS, Layer, ModelConfig, Vit
 
 Item = TypeVar("Item")
 Sizes = tuple[int, int, int, int, int]  # model_dim, ff_hidden_dim, heads, kv_heads, qkv_dim
@@ -88,6 +88,9 @@ MODELS = {
         replace(_gemma3("Gemma3_270M", 18, 18, (640, 2048, 4, 1, 256), 512, Vit()), wrapping="it"),
     )
 }
+MODELS |= {
+    text.name: text for text in (model.without_vit() for model in MODELS.values() if model.model_id in TEXT_ONLY_IDS)
+}
 
 
 def _squeezed(name: str) -> str:
@@ -136,11 +139,10 @@ def named_model(name: str) -> ModelConfig:
 
 def as_trained(config: ModelConfig) -> ModelConfig:
     """gemma.cpp's own config for Gemma 3 27B has another query scale than the model was trained with."""
-    return replace(config, query_scale=1) if config.name == "Gemma3_27B" else config
+    return replace(config, query_scale=1) if config.name in ("Gemma3_27B", "Gemma3_27B_LM") else config
 
 
 def models_with(model_dim: int, layers: int, patches: int) -> list[ModelConfig]:
-    """The known models of this width, depth and number of image patches; 0 patches also fits a lone text model."""
+    """The known models of this width, depth and number of image patches."""
     alike = [config for config in MODELS.values() if (config.model_dim, len(config.layers)) == (model_dim, layers)]
-    exact = [config for config in alike if config.vit.seq_len == patches]
-    return exact or [config.without_vit() for config in alike if not patches and config.family == "gemma3"]
+    return [config for config in alike if config.vit.seq_len == patches]

@@ -23,7 +23,7 @@ def read_toc(reader: fields.Reader) -> list[Matrix]:
         key, number, item_bytes, _, rows, cols = record.text(), *(record.word() for _ in range(5))
         if not key:
             raise reader.fault("a tensor has no name")
-        why = f"type {number} is not one of f32, bf16, SFP, NUQ and I8; it may come from a newer gemma.cpp"
+        why = f"type {number} is not one of f32, bf16, SFP, NUQ, I8, Q4_0 and MXFP4; it may come from a newer gemma.cpp"
         dtype = codecs.BY_NUMBER.get(number) or dtypes.opaque(f"sbs_type_{number}", why, min(item_bytes, 16))
         matrices.append(Matrix(key, dtype, rows, cols, record.real(1.0)))
     return matrices

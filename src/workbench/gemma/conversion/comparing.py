@@ -16,7 +16,7 @@ from workbench.gemma.conversion.native import HALVES
 def line_up(source: Checkpoint, sbs: Checkpoint) -> Listing:
     """The source's tensors under the `.sbs` file's names and shapes. Those with no place there keep their own."""
     naming = sources.find_naming(source)
-    if not naming.recognised():
+    if not naming.recognised() or sources.read_only_model(sbs):
         return source.listing
     sources.require_plain_weights(source)
     dialect, config = sbs.extra if isinstance(sbs.extra, Details) else ("current", None)

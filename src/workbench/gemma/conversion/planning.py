@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import ArgumentError
 from workbench.core.text import plural, shape_text, some
-from workbench.formats.sbs.config import Dialect, ModelConfig
+from workbench.formats.sbs.config import TEXT_ONLY_IDS, Dialect, ModelConfig
 from workbench.formats.sbs.index import Entry, scopes
 from workbench.formats.sbs.models import as_trained
 from workbench.gemma.conversion import sources
@@ -72,6 +72,7 @@ def derive_all(naming: Naming, config: ModelConfig, dialect: str, reshape_att: b
 
 def draft(checkpoint: Checkpoint, given: ModelConfig | None = None, dialect: str | None = None) -> Draft:
     sources.require_plain_weights(checkpoint)
+    sources.require_convertible(checkpoint)
     naming = sources.find_naming(checkpoint)
     sources.require_gemma(checkpoint, naming)
     if given is None:
@@ -82,6 +83,8 @@ def draft(checkpoint: Checkpoint, given: ModelConfig | None = None, dialect: str
         config, origin, findings = given, "as given", _against_own_config(checkpoint, given)
     config = _with_true_query_scale(checkpoint, naming, config, findings)
     chosen = _choose_dialect(config, dialect)
+    if dialect is not None:  # every loader of that dialect must know the id
+        config = config.with_id_of_2025()
     if config.model_id == _GEMMA3_270M and config.use_global_timescale:
         config = replace(config, model_id=_GEMMA3_1B)
         message = "It is written under Gemma3_1B's id, since gemma.cpp up to October 2025 gives its own the wrong RoPE."
@@ -129,7 +132,10 @@ def _with_true_query_scale(
 
 def _choose_dialect(config: ModelConfig, dialect: str | None) -> Dialect:
     if config.family is None:
-        raise ArgumentError(f"{config.name} has the model id {config.model_id}; only 1 to 18 are known. Pass config=.")
+        raise ArgumentError(
+            f"{config.name} has the model id {config.model_id}, and only those of wb.gemma.models() can be written. "
+            "Pass config=."
+        )
     if dialect not in (None, "early", "current"):
         raise ArgumentError(f'dialect= takes "current" or "early", not {dialect!r:.60}.')
     if dialect == "current" and config.dialect != "current":
@@ -267,6 +273,23 @@ def _model_findings(config: ModelConfig, dialect: Dialect) -> list[Finding]:
     if config.family == "gemma3" and not config.use_global_timescale:
         message = "The config lacks use_global_timescale, so newer gemma.cpp will give global layers the wrong RoPE."
         findings.append(Finding("note", "config", message))
+    if config.model_id in TEXT_ONLY_IDS.values():
+        message = (
+            f"It has the model id {config.model_id}, for Gemma 3 without its vision tower, and a gemma.cpp of 2025 "
+            'aborts on that. For such a build, pass dialect="current".'
+        )
+        findings.append(Finding("note", config.name, message))
+    elif (
+        dialect == "current"
+        and config.family == "gemma3"
+        and config.wrapping == "pt"
+        and config.model_id != _GEMMA3_270M
+    ):
+        message = (
+            "A gemma.cpp that has Gemma 4 puts every prompt for this model id into chat turns, though this is a base "
+            "model. For such a build, pass config=plan.config.replace(model_id=20) and no dialect."
+        )
+        findings.append(Finding("note", config.name, message))
     if dialect == "current" and layer.heads == layer.kv_heads:
         message = 'gemma.cpp no longer supports as many kv_heads as heads; release v0.1.4 does, with dialect="early".'
         findings.append(Finding("note", "config", message))

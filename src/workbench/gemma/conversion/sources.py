@@ -39,6 +39,21 @@ def require_plain_weights(checkpoint: Checkpoint) -> None:
         )
 
 
+def read_only_model(checkpoint: Checkpoint) -> str:
+    """The name of the model in a `.sbs` file, if the tensor index does not describe it; else ""."""
+    config = checkpoint.extra.config if isinstance(checkpoint.extra, Details) else None
+    return (config.name or "a model") if config and config.is_read_only else ""
+
+
+def require_convertible(checkpoint: Checkpoint) -> None:
+    if name := read_only_model(checkpoint):
+        raise ArgumentError(
+            f"{checkpoint.title} holds {name:.100}, with tensors or settings that gemma.cpp gained after 2025. "
+            "wb.open reads it, but wb.gemma knows only the models in wb.gemma.models(). Convert it with gemma.cpp's "
+            "own scripts."
+        )
+
+
 def translation_of(checkpoint: Checkpoint) -> Translation | None:
     """The checkpoint's own `config.json`, where it has one that can be understood."""
     with suppress(WorkbenchError):
@@ -60,6 +75,7 @@ def find_naming(checkpoint: Checkpoint) -> Naming:
 
 def find_config(checkpoint: Checkpoint) -> tuple[ModelConfig, str, list[Finding]]:
     """The model's config, where it comes from, and which of its settings gemma.cpp cannot follow."""
+    require_convertible(checkpoint)
     if isinstance(checkpoint.extra, Details) and checkpoint.extra.config:
         return checkpoint.extra.config, "from the .sbs file", []
     if "model_type" in checkpoint.config:
