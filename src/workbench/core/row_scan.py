@@ -13,7 +13,7 @@ from workbench.core.types import Array
 Partial = TypeVar("Partial")
 
 _BLOCK_BYTES = 4 << 20
-_MOST_THREADS = 8  # enough to fill the memory bus; a kernel may widen its block to float64
+MOST_THREADS = 8  # enough to fill the memory bus; a kernel may widen its block to float64
 
 
 def scan_rows(
@@ -27,7 +27,7 @@ def scan_rows(
     """`kernel` on each band of rows of matrices that are not empty, merged in order."""
     width, itemsize = arrays[0].shape[1], max(2, *(array.dtype.carrier.itemsize for array in arrays))
     job = Job(arrays, context, (max(1, _BLOCK_BYTES // (width * itemsize * len(arrays))), width))
-    (result,) = scan_pieces([job], kernel, merge, executor=executor, label=label, most_threads=_MOST_THREADS)
+    (result,) = scan_pieces([job], kernel, merge, executor=executor, label=label, most_threads=MOST_THREADS)
     assert result is not None
     return result
 

@@ -219,6 +219,28 @@ class Embeddings:
             result.insert(0, "query", np.repeat(asked.labels, kept.sum(axis=1)))
         return result
 
+    def compare(self, other: Any, token: Any = None, k: int = 10, *, executor: ExecutorLike = None) -> pd.DataFrame:
+        """The tokens that two models share, those whose `k` neighbours differ most first; or one `token`'s two lists.
+
+        `other` is an `Embeddings`, or anything that `wb.open` takes. Widths and tokenizers may differ. Neighbours are
+        the nearest by cosine among the shared tokens, and `overlap` is the share of them that both models have.
+
+        >>> store = wb.example()
+        >>> float(store.embeddings().compare(store)["overlap"].min())
+        1.0
+        >>> store.embeddings().compare(store.cast("float8_e5m2"), " cat", k=3)["in_both"].shape
+        (3,)
+        """
+        from workbench.embeddings.comparing import MOST_NEIGHBOURS, Comparison
+        from workbench.embeddings.views import comparison
+
+        if not isinstance(k, int | np.integer) or not 1 <= k <= MOST_NEIGHBOURS:
+            raise ArgumentError(f"k is the number of neighbours, from 1 to {MOST_NEIGHBOURS}, not {k!r:.60}.")
+        row = None if token is None else self.id(token)
+        table = self._source
+        other_table = other._source if isinstance(other, Embeddings) else table.counterpart(other)
+        return comparison.result(Comparison(table, other_table, int(k), executor), row)
+
     def similarity(self, tokens: Any = None, others: Any = None, *, metric: str = "cosine") -> pd.DataFrame:
         """Each of `tokens` against each of `others`, or against each other. The result's `.plot()` draws it.
 
@@ -238,7 +260,7 @@ class Embeddings:
                 "To hold tokens against the whole table, use .neighbors()."
             )
         scores = neighbours.pairwise(self[sides[0]], self[sides[1]], metric)
-        down, across = ([self._queries.label(token) for token in side.tolist()] for side in sides)
+        down, across = ([self._source.label(token) for token in side.tolist()] for side in sides)
         result = Similarities(scores, down, across)
         result.attrs["metric"] = metric
         if self._source.positions:
@@ -282,7 +304,7 @@ class Embeddings:
         if tokens is None:
             return drawn(lambda: plots.norms(self.table, self.name), ax, title)
         ids = self._queries.some_ids(tokens, plots.MOST_STRIPS)
-        return drawn(lambda: plots.strips(self[ids], [self._queries.label(token) for token in ids.tolist()]), ax, title)
+        return drawn(lambda: plots.strips(self[ids], [self._source.label(token) for token in ids.tolist()]), ax, title)
 
     def explore(self, token: Any = None) -> "EmbeddingExplorer":
         """A widget to search tokens, read rows and follow neighbours, starting at `token`.

@@ -58,10 +58,6 @@ class Queries:
             raise ArgumentError(f"Give text in quotes, not {given!r:.60}. For the text of an id, use .token(id).")
         return given
 
-    def label(self, token: int) -> str:
-        """A token's text, or its id where it has none."""
-        return self._table.texts([token])[0] or str(token)
-
     def id(self, token: Any) -> int:
         token = token if _is_one_token(token) else _plain(token)
         if not _is_one_token(token):
@@ -167,7 +163,7 @@ class Queries:
         ids = [term for term in terms if isinstance(term, int)]
         rows = iter(read_rows(self._table.array, ids))
         vectors = np.array([next(rows) if isinstance(term, int) else term for term in terms], np.float64)
-        labels = [self.label(term) if isinstance(term, int) else f"vector {n}" for n, term in enumerate(terms)]
+        labels = [self._table.label(term) if isinstance(term, int) else f"vector {n}" for n, term in enumerate(terms)]
         for term, label, vector in zip(terms, labels, vectors, strict=True):
             _require_usable(f"The row of {label}" if isinstance(term, int) else "The query vector", vector, metric)
         if not added and not subtracted:

@@ -47,9 +47,7 @@ def row_table(
     `initial_std` is that of the values of a newly made row, where the config gives it.
     """
     rows, width = array.shape
-    multipliers = np.random.default_rng(0).integers(1 << 32, size=width, dtype=np.uint32) | np.uint32(1)
-    parts, total = scan_rows((array,), _measure_band, _merge_measures, multipliers, executor, "Measuring rows")
-    squares, hashes = map(np.concatenate, zip(*parts, strict=True))
+    squares, hashes, total = _measure(array, executor)
     norm, finite, zero = np.sqrt(squares), np.isfinite(squares), squares == 0
 
     special, padding = np.zeros(rows, bool), np.zeros(rows, bool)
@@ -76,6 +74,10 @@ def row_table(
     return {"norm": norm, **dict(zip(FLAGS, masks, strict=True))}
 
 
+def row_norms(array: LazyArray, executor: ExecutorLike = None) -> Array:
+    return np.sqrt(_measure(array, executor)[0])
+
+
 def flag_text(columns: dict[str, Array]) -> Array:
     """Each row's flags in words, such as "special, untrained"."""
     codes = sum(columns[flag].astype(np.int64) << place for place, flag in enumerate(FLAGS))
@@ -84,6 +86,14 @@ def flag_text(columns: dict[str, Array]) -> Array:
 
 
 _Measures = tuple[list[tuple[Array, Array]], Array]
+
+
+def _measure(array: LazyArray, executor: ExecutorLike) -> tuple[Array, Array, Array]:
+    """Each row's sum of squares and its hash, and the sum of the finite rows."""
+    multipliers = np.random.default_rng(0).integers(1 << 32, size=array.shape[1], dtype=np.uint32) | np.uint32(1)
+    parts, total = scan_rows((array,), _measure_band, _merge_measures, multipliers, executor, "Measuring rows")
+    squares, hashes = map(np.concatenate, zip(*parts, strict=True))
+    return squares, hashes, total
 
 
 def _measure_band(band: Piece) -> _Measures:

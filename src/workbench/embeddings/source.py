@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from math import prod
 from typing import Any
 
@@ -20,7 +21,7 @@ from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size, plural, shape_text, short_count, some
 from workbench.embeddings.rows import RESERVED
-from workbench.embeddings.table import find_table
+from workbench.embeddings.table import find_table, find_token_table
 from workbench.models.config import INITIAL_STD_KEYS, stated_tie, text_part
 from workbench.models.ends import find_output_head, table_is_head, token_tables
 from workbench.models.positions import Grid, Positions, positions_of
@@ -60,7 +61,12 @@ class TokenTable:
         """What rows are shown as: a token, a patch's place, or else ""."""
         if self.tokenizer:
             return list(map(self.tokenizer.shown, ids))
-        return [self.patch_labels[row] if self.grid else "" for row in ids]
+        labels = self.patch_labels
+        return [labels[row] if labels else "" for row in ids]
+
+    def label(self, row: int) -> str:
+        """A row's text, or its id where it has none."""
+        return self.texts([row])[0] or str(row)
 
     @property
     def is_live(self) -> bool:
@@ -87,6 +93,17 @@ class TokenTable:
         if self._remote and not self.fetched_each_time:
             self.array = loading.snapshot(Listing.of({self.name: self.array})).array(0)
         return self.array
+
+    def counterpart(self, source: Any) -> "TokenTable":
+        """In anything that `wb.open` takes, the table to compare with this one."""
+        checkpoint = import_module("workbench").open(source).checkpoint  # found late, since stores lie above us
+        if self.is_input:
+            return open_table(checkpoint, find_token_table(checkpoint), None)
+        if self.name not in checkpoint.listing:
+            raise UnknownNameError(
+                f"{checkpoint.title} has no {self.name!r}. Choose its table: emb.compare(other.embeddings(name))."
+            )
+        return open_table(checkpoint, self.name, None)
 
     def _finding(self, severity: Severity, message: str) -> Finding:
         return Finding(severity, self.name, message)

@@ -1,6 +1,7 @@
 """What the rows of a position table stand for: places in a sequence, or the patches of a picture."""
 
 import re
+from collections.abc import Mapping
 from math import isqrt, prod
 from typing import NamedTuple
 
@@ -136,7 +137,7 @@ def _stated_grid(checkpoint: Checkpoint, name: str) -> tuple[int, int] | None:
     return _pair([(size - side) // step + 1 for size, side, step in zip(picture, patch, stride or patch, strict=True)])
 
 
-def _learned_tokens(checkpoint: Checkpoint, name: str, kinds: dict[str, tuple[str, ...]]) -> tuple[str, ...]:
+def _learned_tokens(checkpoint: Checkpoint, name: str, kinds: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
     labels: list[str] = []
     for kind, endings in kinds.items():
         found = _beside(checkpoint, name, endings)

@@ -34,7 +34,7 @@ def _mark_sequence(axes: Axes, ids: Array, xy: Array) -> Array:
     """A line runs from each position to the next."""
     order = np.argsort(ids)
     axes.plot(*xy[order].T, color=GREY, linewidth=0.5, alpha=0.5, zorder=0)
-    dots = axes.scatter(*xy.T, c=ids, cmap=_ALONG_A_SEQUENCE, s=_dot_size(len(ids)), linewidths=0)
+    dots = axes.scatter(xy[:, 0], xy[:, 1], c=ids, cmap=_ALONG_A_SEQUENCE, s=_dot_size(len(ids)), linewidths=0)
     colour_bar(dots, axes, label="position (row of the table)")
     return order[[0, -1]]
 
@@ -50,9 +50,9 @@ def _mark_patches(axes: Axes, ids: Array, xy: Array, grid: Grid) -> Array:
     joined = np.column_stack([starts, ends])[(starts >= 0) & (ends >= 0)]
     axes.add_collection(LineCollection(list(xy[joined]), colors=GREY, linewidths=0.5, alpha=0.5, zorder=0))
 
-    shades = _patch_colours(grid)
-    axes.scatter(*xy[is_patch].T, c=shades.reshape(-1, 4)[patches], s=_dot_size(len(ids)), linewidths=0)
-    axes.scatter(*xy[~is_patch].T, color=GREY, marker="D", s=28, linewidths=0)
+    shades, (x, y) = _patch_colours(grid), xy.T
+    axes.scatter(x[is_patch], y[is_patch], c=shades.reshape(-1, 4)[patches], s=_dot_size(len(ids)), linewidths=0)
+    axes.scatter(x[~is_patch], y[~is_patch], color=GREY, marker="D", s=28, linewidths=0)
     key = axes.inset_axes((1.06, 0.72, 0.16, 0.24))
     key.imshow(shades)
     key.set(xticks=[0, grid.width - 1], yticks=[0, grid.height - 1])
