@@ -175,3 +175,16 @@ def test_a_modules_plain_attributes_reach_the_metadata(tmp_path, monkeypatch, wr
     assert own == {"names": model.names, "yaml": model.yaml}
     assert "bicycle" in store.save(tmp_path / "a.safetensors", metadata=True).metadata[f"{prefix}names"]
     assert not store.save(tmp_path / "b.safetensors").metadata.keys() - {"format"}
+
+
+def test_the_slices_of_a_large_paddle_array_are_rejoined(tmp_path):
+    array = np.arange(600, dtype="f4").reshape(20, 30)
+    slices = {f"fc.weight@@.{number}": array.ravel()[250 * number :][:250] for number in range(3)}
+    record = {"OriginShape": array.shape, "slices": list(slices)}
+    state = {"fc.bias": array[0], **slices, "UnpackBigParamInfor@@": {"fc.weight": record}}
+    store = wb.open(dump(tmp_path, state, 3))
+    np.testing.assert_equal(store.to_numpy(), {"fc.bias": array[0], "fc.weight": array})
+    assert not store.metadata
+    del state["fc.weight@@.1"]
+    with pytest.raises(wb.WorkbenchError, match="do not make up its shape"):
+        wb.open(dump(tmp_path, state, 3))

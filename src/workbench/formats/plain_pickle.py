@@ -3,6 +3,7 @@
 import re
 
 from workbench.core.checkpoint import Checkpoint, Finding, Gap
+from workbench.formats import paddle
 from workbench.formats.pickles import parsing
 from workbench.formats.pytorch.tree import Tree
 from workbench.formats.rows import lost_finding
@@ -26,6 +27,7 @@ def read(file: File, start: int = 0, format: str = "pickle") -> Checkpoint:
         pickle = parsing.parse_lazily(source, start, source.size, source.name)
         tree.add(pickle, "")
         listing, findings = tree.rows.finish()
+    listing = paddle.rejoined(listing, tree.metadata, source.name)
     if tree.lost:
         findings.append(
             lost_finding(file, "The pickle refers to values that it does not hold.", tree.lost, len(listing))
