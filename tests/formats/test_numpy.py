@@ -156,3 +156,11 @@ def test_the_comment_of_the_archive_is_its_metadata(tmp_path, comment, metadata)
     with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive:
         archive.comment = comment
     assert wb.open(tmp_path / "a.npz").metadata == metadata
+
+
+def test_loading_all_says_how_to_get_past_an_array_of_text(tmp_path):
+    np.savez(tmp_path / "model.npz", w=np.ones(2), activations=["relu"])
+    store = wb.open(tmp_path / "model.npz")
+    with pytest.raises(wb.WorkbenchError, match=r"'activations'.*drop\(\) it"):
+        store.to_numpy()
+    assert list(store.drop("activations").to_numpy()) == ["w"]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from workbench.core import tiles
-from workbench.core.arrays import LazyArray, MemoryArray, readable
+from workbench.core.arrays import LazyArray, MemoryArray
 from workbench.core.casting.arrays import CastArray
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.decoding import as_decoded
@@ -81,9 +81,11 @@ def _load_pack(widen: bool, pack: Pack) -> list[Array]:
 
 
 def _load_rows(listing: Listing, rows: Array, widen: bool) -> dict[int, Array]:
-    if listing.unreadable:
-        for row in np.intersect1d(list(listing.unreadable), rows).tolist():
-            readable(listing.names[row], listing.array(row))
+    if listing.unreadable and (lost := np.intersect1d(list(listing.unreadable), rows).tolist()):
+        raise UnreadableError(
+            f"The values of {listing.names[lost[0]]!r} cannot be read: {listing.unreadable[lost[0]]}. To load the "
+            "others, drop() it first."
+        )
     packs, singles = find_packs([listing], rows)
     packs = [pack._replace(context=listing.shapes[pack.rows]) for pack in packs]
     jobs = {row: _copy_job(listing.array(row), widen) for row in singles}
