@@ -5,9 +5,12 @@ import hashlib
 import io
 import json
 import pickle
+import subprocess
+import sys
 import tarfile
-import tracemalloc
+import warnings
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from tests import needs
 from tests.formats import test_gguf
 from tests.formats.suite import CountingSource, FormatSuite, assert_same_as_torch, messages, open_damaged, to_torch
 from tests.formats.test_plain_pickles import assert_as_its_library_reads
+from workbench.storage import parts
 from workbench.storage.files import File
 
 WEIGHTS = safetensors.numpy.save({"w": np.arange(3.0)})
@@ -150,12 +154,13 @@ def test_opening_leaves_the_values_in_the_archive(tmp_path, kind):
     assert source.bytes_read < 300_000
 
 
-def test_members_that_could_pass_for_the_whole(tmp_path):
-    """A tar's first member starts where HDF5 may, and a bare array is named after its file."""
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_members_that_could_pass_for_the_whole(tmp_path, kind):
+    """A tar's first member starts where HDF5 may, and a zip with an array in it may be an .npz."""
     with needs.package("h5py").File(hdf5 := io.BytesIO(), "w") as file:
         file["w"] = np.ones(2)
     np.save(array := io.BytesIO(), np.ones(3))
-    store = wb.open(pack(tmp_path / "a.tar", "tar", {"net.h5": hdf5.getvalue(), "mean.npy": array.getvalue()}))
+    store = wb.open(pack(tmp_path / "a", kind, {"net.h5": hdf5.getvalue(), "mean.npy": array.getvalue()}))
     np.testing.assert_equal(store.to_numpy(), {"net.w": np.ones(2), "mean": np.ones(3)})
 
 
@@ -185,27 +190,80 @@ def test_nothing_outside_is_reached(tmp_path):
         assert list(open_damaged(path, "Not followed")) == ["in.w"]
 
 
-def test_bombs_are_refused_in_little_memory(tmp_path):
-    zeros = bytes(24 << 20)
-    inner = pack(tmp_path / "inner", "deflated", {"a/data.pkl": zeros}).read_bytes()
-    long_name = tarfile.TarInfo("a")
-    long_name.type, long_name.size = tarfile.GNUTYPE_LONGNAME, 1 << 32
-    (tmp_path / "name").write_bytes(long_name.tobuf() + bytes(1024))
-    bombs = {
-        pack(tmp_path / "zip", "deflated", {"a.pt": zeros}): "unpacks to",
-        pack(tmp_path / "gzip", "tar.gz", {"a.pt": zeros}): "unpacks to",
-        pack(tmp_path / "nested", "deflated", {"a.pt": inner}): "unpacks to",
-        tmp_path / "name": "header at byte 0 is damaged",
-    }
-    wb.open(pack(tmp_path / "sound", "tar.gz", {"a.safetensors": WEIGHTS}))  # so that imports are not counted
-    tracemalloc.start()
+def test_a_member_cannot_refer_to_a_file_outside(tmp_path):
+    onnx = needs.package("onnx")
+    (secret := tmp_path / "secret.bin").write_bytes(bytes(4))
+    for location in ("secret.bin", "../secret.bin", str(secret)):
+        tensor = onnx.TensorProto(name="w", dims=[1], data_type=1, data_location=onnx.TensorProto.EXTERNAL)
+        tensor.external_data.add(key="location", value=location)
+        model = onnx.helper.make_model(onnx.helper.make_graph([], "graph", [], [], [tensor]))
+        path = pack(tmp_path / "a.zip", "zip", {"m.onnx": model.SerializeToString()})
+        with pytest.raises(wb.WorkbenchError, match=r"secret\.bin"), warnings.catch_warnings(action="ignore"):
+            wb.open(path).to_numpy()
+
+
+def zeros_zip(name, megabytes, header=b""):
+    """Deflated blocks that end in a full flush can be repeated, so this takes no time."""
+    packer = zlib.compressobj(9, wbits=-15)
+    start, block = (packer.compress(data) + packer.flush(zlib.Z_FULL_FLUSH) for data in (header, bytes(1 << 20)))
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr("config.json", "{}")
+        archive.writestr(name, start + block * megabytes + packer.flush())
+        member = archive.getinfo(name)
+        member.compress_type, member.file_size = zipfile.ZIP_DEFLATED, len(header) + (megabytes << 20)
+    return data.getvalue()
+
+
+OPEN_UNDER_A_CAP = """
+import resource, sys, workbench as wb
+wb.open(sys.argv[1])  # a sound one, so that imports are not counted
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))  # a guard against hangs, not a timing
+for path in sys.argv[2:]:
     try:
-        for path, cause in bombs.items():
-            with pytest.raises(wb.WorkbenchError, match=cause):
-                wb.open(path)
-        assert tracemalloc.get_traced_memory()[1] < 12 << 20
-    finally:
-        tracemalloc.stop()
+        print(wb.open(path))
+    except wb.WorkbenchError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds a process to a cap on memory")
+def test_bombs_are_refused_under_a_cap_on_memory(tmp_path):
+    np.save(objects := io.BytesIO(), {})
+    member, long_name = tarfile.TarInfo("a.pt"), tarfile.TarInfo("a")
+    member.size = long_name.size = 2 << 30
+    long_name.type = tarfile.GNUTYPE_LONGNAME
+    shared_header = tarfile.TarInfo.create_pax_global_header({str(number): "" for number in range(7000)})
+    with zipfile.ZipFile(io.BytesIO(tar_in_zip := zeros_zip("a", 2048, member.tobuf()))) as archive:
+        deflated_tar = tar_in_zip[archive.getinfo("a").header_offset + 31 :]
+    bombs = [
+        (zeros_zip("a.pt", 2048), "unpacks to"),
+        (zeros_zip("no suffix", 2048), "unpacks to"),
+        (zeros_zip("model.weights.h5", 2048), "unpacks to"),
+        (zeros_zip("a.npy", 2048, objects.getvalue()[:128]), "1 tensor"),  # it lists only
+        (pack(tmp_path / "nested", "deflated", {"a.pt": zeros_zip("a/data.pkl", 2048)}).read_bytes(), "unpacks to"),
+        (gzip.compress(b"")[:10] + deflated_tar, "unpacks to"),
+        (long_name.tobuf() + bytes(1024), "header at byte 0 is damaged"),
+        (shared_header + tarfile.TarInfo("a.txt").tobuf() * 2000 + bytes(1024), "no checkpoint"),
+    ]
+    paths = [pack(tmp_path / "sound", "tar.gz", {"a.safetensors": WEIGHTS})]
+    for number, (data, _) in enumerate(bombs):
+        paths.append(tmp_path / str(number))
+        paths[-1].write_bytes(data)
+    printed = subprocess.check_output([sys.executable, "-c", OPEN_UNDER_A_CAP, *paths], text=True)
+    for line, (_, cause) in zip(printed.splitlines(), bombs, strict=True):
+        assert cause in line
+
+
+def test_a_gzip_tar_is_inflated_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "_LEAST_SPACING", 1 << 12)  # as if the file were large
+    arrays = {name: np.random.default_rng(0).random(150_000) for name in "ab"}
+    members = {f"{name}.safetensors": safetensors.numpy.save({"w": array}) for name, array in arrays.items()}
+    source = CountingSource(pack(tmp_path / "a", "tar.gz", members))
+    store = wb.open(File(source, "a"))
+    assert source.bytes_read < 1.3 * source.size
+    np.testing.assert_equal(store.to_numpy(), {f"{name}.w": array for name, array in arrays.items()})
 
 
 def test_a_gzip_file_of_several_streams_is_not_called_damaged(tmp_path):

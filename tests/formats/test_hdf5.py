@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import random
+import shutil
 import struct
 import tracemalloc
 import zipfile
@@ -12,7 +14,7 @@ import pytest
 
 import workbench as wb
 from tests import needs
-from tests.formats.suite import NUMPY_DTYPES, CountingSource, FormatSuite, open_damaged
+from tests.formats.suite import NUMPY_DTYPES, CountingSource, FormatSuite, corrupted, open_damaged, use_fully
 from tests.formats.tensorflow_files import expected
 from workbench.core import limits
 from workbench.formats.hdf5 import keras_names, library
@@ -60,6 +62,35 @@ def test_names_and_values_are_those_that_keras_has(written, file):
         assert store.config["config"]["name"] == "tagger"
         assert "compile_config" not in store.config
     assert store.check().query("severity != 'note'").empty
+
+
+def test_sharded_weights_open_whole_by_any_name(written):
+    shutil.make_archive(written / "packed", "zip", written / "sharded")
+    for way in ("sharded", "sharded/model.weights.json", "sharded/model_00001.weights.h5", "sharded/*.h5"):
+        store = wb.open(written / way)
+        np.testing.assert_equal(store.to_numpy(), expected(written, "sharded"))
+        assert store.check(values=False).empty
+        assert store.table.loc["tokens/embeddings", "file"] == "model_00000.weights.h5"
+    assert set(wb.open(written / "packed.zip")) == {f"model.weights.{name}" for name in store}
+
+
+def test_a_lost_shard_is_an_error_and_leaves_variables_unnamed(written):
+    """With half of its variables, a batch norm's gamma and beta would pass for its moving statistics."""
+    (written / "sharded/model_00001.weights.h5").unlink()
+    store = open_damaged(written / "sharded", "model_00001.weights.h5.*Lost: variables of")
+    assert "norm/vars/0" in store
+    with pytest.raises(wb.WorkbenchError):
+        store.save(written / "out.safetensors")
+
+
+def test_a_corrupt_index_of_shards_gives_a_store_or_our_error(written):
+    rng, sound = random.Random(0), (path := written / "sharded/model.weights.json").read_bytes()
+    for _ in range(20):
+        path.write_bytes(corrupted(sound, rng))
+        use_fully(path)
+    path.write_bytes(sound.replace(b"model_00000", b"../keras3"))
+    with pytest.raises(wb.WorkbenchError, match="points outside"):
+        wb.open(path)
 
 
 def test_the_bfloat16_of_keras_3(written):

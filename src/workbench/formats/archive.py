@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import PurePosixPath
 
 from workbench.core import limits
@@ -11,6 +12,7 @@ from workbench.core.errors import FormatError, LimitError
 from workbench.core.folders import Folder
 from workbench.core.text import some
 from workbench.formats import files, registry, unknown
+from workbench.formats.hdf5 import keras_index
 from workbench.formats.model_folder import SIDE_FILE, WEIGHT_SUFFIXES
 from workbench.formats.pytorch import distributed
 from workbench.storage import archives, zips
@@ -23,19 +25,24 @@ _MOST_PROBED = 2000  # members that may be checkpoints; more than that is a data
 
 
 def recognise(file: File) -> bool:
-    """A zip with no checkpoint in it is left for plugins. A tar would have to be read through to tell."""
+    """A zip with no checkpoint in it is left for plugins. Of a tar or a bomb, `read` finds that out."""
     if not zips.is_zip(file):
         return archives.is_tar(file)
     folder = archives.open_archive(file)
     if unknown.foreign_kind(folder.members):
         return False
     names = _candidates(folder)[:_MOST_PROBED]
-    return any(name.endswith(WEIGHT_SUFFIXES) for name in names) or any(_is_checkpoint(folder, name) for name in names)
+    if any(name.endswith(WEIGHT_SUFFIXES) for name in names):
+        return True
+    # Some formats are told by their last bytes, so looking into a member may inflate all of it.
+    is_too_large = sum(folder.members[name].size for name in names) > limits.most_unpacked(file.source.size)
+    return is_too_large or any(_is_checkpoint(folder, name) for name in names)
 
 
 def _candidates(folder: ArchiveFolder) -> list[str]:
     names = (name for name in folder.members if not name.startswith("__MACOSX/"))
-    return [name for name in names if not SIDE_FILE.search(posixpath.basename(name))]
+    kept = (name for name in names if not SIDE_FILE.search(posixpath.basename(name)))
+    return keras_index.with_indexes(kept, folder.members)
 
 
 def _is_checkpoint(folder: Folder, name: str) -> bool:
@@ -71,7 +78,7 @@ def read(file: File) -> Checkpoint:
         has_weights = any(name.endswith(WEIGHT_SUFFIXES) for name in folder.passed_over)
         findings.append(Gap("warning", file.name, message) if has_weights else Finding("note", file.name, message))
     used = {name.removeprefix(f"{file.name}/") for name in joined.listing.files.tolist()}
-    if others := [name for name in folder.members if name not in used and name not in failed]:
+    if others := [name for name in folder.members if name not in used and name not in failed and name not in parts]:
         findings.append(Finding("note", file.name, f"Left out, as members with no tensors: {some(others, 8)}."))
     return Checkpoint(
         joined.listing, "archive", joined.metadata, findings=(*findings, *joined.findings), absent=joined.absent
@@ -86,14 +93,14 @@ def _open_members(folder: ArchiveFolder, packed: int) -> Iterator[tuple[str, Che
     for name in names:
         unpacked += _unpacked_size(folder, name, packed)
         limits.enforce_unpacked(unpacked, packed, folder.name)
-    seen = set()
+    seen, subfolder = set(), cache(folder.subfolder)
     for name in names:
         parent, own = posixpath.split(name)
         group = f"{parent}/" if own.endswith(".distcp") else files.shard_set(name)
         if group in seen:
             continue
         seen.add(group)
-        inside = folder.subfolder(parent) if parent else folder
+        inside = subfolder(parent) if parent else folder
         try:
             if own.endswith(".distcp"):
                 yield group, distributed.read_folder(inside)

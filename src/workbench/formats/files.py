@@ -19,6 +19,7 @@ from workbench.core.parallel import in_parallel
 from workbench.core.sources import reading
 from workbench.core.text import plural, some
 from workbench.formats import registry, unknown
+from workbench.formats.hdf5 import keras_index
 from workbench.formats.lone_rank import RANK_IN_NAME, lone_rank_findings
 from workbench.formats.shard_checks import checked_against_index, checked_against_split
 from workbench.storage.files import SHARD, STANDARD_STEMS, File, stem_of
@@ -86,7 +87,8 @@ def is_json(file: File) -> bool:
 
 
 def _is_index(file: File) -> bool:
-    return (b'"weight_map"' in _as_text(file) or ".index." in file.name) and is_json(file)
+    looks_so = b'"weight_map"' in _as_text(file) or ".index." in file.name
+    return looks_so and is_json(file) and not keras_index.is_index(file)
 
 
 def read_index(file: File) -> tuple[dict[str, str], dict[str, Any]]:

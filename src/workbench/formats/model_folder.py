@@ -15,6 +15,7 @@ from workbench.core.text import plural, some
 from workbench.formats import files, registry, unknown
 from workbench.formats.base import Format
 from workbench.formats.files import shard_set
+from workbench.formats.hdf5 import keras_index
 from workbench.formats.tensorflow import places as tensorflow
 from workbench.storage.files import SHARD, STANDARD_STEMS, File, stem_of
 
@@ -105,7 +106,7 @@ def candidates_in(folder: Folder, entries: Sequence[str]) -> list[str]:
     names = [name for name in entries if not name.endswith("/") and not _TRAINING_STATE.search(name)]
     indexes = [name for name in names if _INDEX.fullmatch(name) and not name.startswith(".")]
     names = [name for name in names if not SIDE_FILE.search(name)]
-    weights = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    weights = keras_index.with_indexes((name for name in names if name.endswith(WEIGHT_SUFFIXES)), entries)
     if not indexes and not any(stem_of(name) in STANDARD_STEMS for name in weights):
         unusual = islice((name for name in names if not name.endswith(WEIGHT_SUFFIXES)), _MOST_PROBED)
         sources = {name: source for name in unusual if (source := folder.find(name))}

@@ -15,6 +15,7 @@ from workbench.core.names import natural_sorted
 from workbench.core.text import public_url, some
 from workbench.formats import memory, registry
 from workbench.formats.files import is_json, open_file, open_files
+from workbench.formats.hdf5 import keras_index
 from workbench.formats.lone_rank import META_FILE
 from workbench.formats.model_folder import open_folder, open_saved_model
 from workbench.formats.numpy import headerless
@@ -93,6 +94,18 @@ def _folder_of_ranks(found: Sequence[File | Folder]) -> Folder | None:
     return folder if is_all and is_together and registry.format_of_folder(folder, registry.BUILT_IN) else None
 
 
+def _with_indexes(found: Sequence[File | Folder]) -> list[File | Folder]:
+    """TensorFlow's and Keras's shards stand for the index beside them, which is kept once."""
+    places: dict[object, File | Folder] = {}
+    for place in found:
+        file = keras_index.index_for(tensorflow.index_for(place)) if isinstance(place, File) else None
+        if file and file.name.endswith((".index", ".weights.json")):
+            places.setdefault(file.source.name, file)
+        else:
+            places[len(places)] = place
+    return list(places.values())
+
+
 def open_located(found: Sequence[File | Folder], axes: Mapping[str, Any] | None = None) -> Checkpoint:
     if folder := _folder_of_ranks(found):
         found = [folder]
@@ -100,7 +113,7 @@ def open_located(found: Sequence[File | Folder], axes: Mapping[str, Any] | None 
         from workbench.formats.ranks.asked import open_ranks
 
         return open_ranks(found, axes)
-    found = tensorflow.with_indexes(found)
+    found = _with_indexes(found)
     first = found[0]
     if len(found) == 1 and isinstance(first, File) and first.name in tensorflow.SAVED_MODEL_FILES and first.folder:
         return open_saved_model(first.folder)

@@ -68,6 +68,7 @@ BUILT_IN = (
     ),
     Format("axmodel", reader="workbench.formats.axmodel", suffixes=(".axmodel",)),
     Format("pickle", reader="workbench.formats.plain_pickle", suffixes=(".pkl", ".pdparams")),
+    Format("keras shards", reader="workbench.formats.hdf5.keras_shards"),
     Format("ollama", reader="workbench.formats.ollama"),
     Format("onnx", reader="workbench.formats.onnx.reader", suffixes=(".onnx",)),
     Format("flax", reader="workbench.formats.flax", suffixes=(".msgpack",)),

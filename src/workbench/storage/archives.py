@@ -101,6 +101,7 @@ def _list_tar(source: ByteSource, folder: ArchiveFolder) -> dict[str, Member]:
                 if info.size < 0 or tar.offset <= end:
                     raise tarfile.ReadError("a size is negative")
                 end = tar.offset
+                tar.pax_headers.clear()  # type: ignore[attr-defined]  # each later member would get a copy of them all
                 if info.isreg() and not info.issparse():
                     size = max(0, min(info.size, source.size - info.offset_data))
                     where = f"{printable(posixpath.normpath(info.name), 200)} in {source.name}"

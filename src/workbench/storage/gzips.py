@@ -1,15 +1,17 @@
 """A gzip file as the bytes that it holds."""
 
+import struct
+
 from zlib_ng import zlib_ng
 
-from workbench.core import limits
 from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource
 from workbench.storage.parts import Inflated, Window
 
 _GZIP_WINDOW = 31  # zlib's wbits for a gzip header and trailer
-_HEAD_BYTES, _STEP_BYTES = 512, 1 << 20
-_FIXED_HEADER = 10
+_HEAD_BYTES = 512
+_TRAILER = struct.Struct("<II")  # the CRC and the size
+_FIXED_HEADER, _LONGEST_HEADER = 10, 4 << 10
 _HAS_CRC, _HAS_EXTRA, _HAS_NAME, _HAS_COMMENT = 2, 4, 8, 16
 
 
@@ -23,30 +25,14 @@ def unpacked_head(head: bytes) -> bytes:
 
 def unpacked(source: ByteSource) -> ByteSource:
     """It takes one pass over the file, since gzip records only the low 32 bits of the size."""
-    size, crc = _measure(source)
-    start = _data_start(source.head(_STEP_BYTES))
-    return Inflated(Window(source, start, source.size - start, source.name), size, crc)
-
-
-def _measure(source: ByteSource) -> tuple[int, int]:
-    """The size and the CRC of what it holds."""
-    inflater, size, at, pending = zlib_ng.decompressobj(_GZIP_WINDOW), 0, 0, b""
-    while not inflater.eof:
-        if not pending:
-            pending = source.read(at, min(_STEP_BYTES, source.size - at))
-            at += len(pending)
-        try:
-            count = len(inflater.decompress(pending, _STEP_BYTES))
-        except zlib_ng.error as error:  # type: ignore[misc]
-            raise FormatError(f"The gzip data of {source.name} is damaged ({error}). Download it again.") from None
-        if not count and not pending and not inflater.eof:
-            raise FormatError(f"{source.name} is truncated: its gzip data has no end. Download or copy it again.")
-        size, pending = size + count, inflater.unconsumed_tail
-        limits.enforce_unpacked(size, source.size, source.name)
-    end = at - len(inflater.unused_data)
+    start = _data_start(source.head(_LONGEST_HEADER))
+    inflated, length = Inflated.measured(Window(source, start, max(0, source.size - start), source.name))
+    end = start + length + _TRAILER.size
+    if _TRAILER.unpack(source.read(start + length, _TRAILER.size)) != (inflated.crc, inflated.size % (1 << 32)):
+        raise FormatError(f"The gzip data of {source.name} is damaged (its CRC-32 is wrong). Download it again.")
     if any(source.read(end, min(2, source.size - end))):
         raise FormatError(f"{source.name} goes on after its first gzip stream. Unpack it with gunzip, and open that.")
-    return size, int.from_bytes(source.read(end - 8, 4), "little")
+    return inflated
 
 
 def _data_start(head: bytes) -> int:

@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from zlib_ng import zlib_ng  # a third faster than zlib at inflating, and three times at CRCs
 
+from workbench.core import limits
 from workbench.core.errors import FormatError
 from workbench.core.sources import ByteSource, MemorySource, reading
 
@@ -99,12 +100,46 @@ class Inflated(ByteSource):
         self.packed, self.size, self.crc, self.name, self.remote = packed, size, crc, packed.name, packed.remote
         self._key = uuid4().hex  # it survives pickling, so a worker's tasks share their cursors
 
+    @classmethod
+    def measured(cls, packed: ByteSource) -> tuple["Inflated", int]:
+        """A stream of unknown size, and how many packed bytes it takes. This pass leaves marks for later reads."""
+        stream = cls(packed, 0, 0)
+        inflater = _cursors.before(stream._key, 0).inflater
+        feed, used = stream._feed(0, _READ_BYTES), 0
+        marks: list[_Cursor] = []
+        pending: bytes | memoryview = b""
+        spacing = _LEAST_SPACING
+        while not inflater.eof:
+            if not pending:
+                pending = next(feed, b"")
+                used += len(pending)
+            data = stream._inflate(inflater, pending, min(spacing - stream.size % spacing, _OUTPUT_BYTES))
+            if not data and not pending and not inflater.eof:
+                raise FormatError(f"{packed.name} is truncated: its compressed data has no end. Download it again.")
+            stream.size, stream.crc = stream.size + len(data), zlib_ng.crc32(data, stream.crc)
+            limits.enforce_unpacked(stream.size, packed.size, packed.name)
+            pending = inflater.unconsumed_tail
+            if data and stream.size % spacing == 0 and not inflater.eof:
+                marks.append(_Cursor(stream.size, used - len(pending), stream.crc, inflater.copy()))
+                if len(marks) == 2 * _MARKS_A_STREAM:
+                    marks, spacing = marks[1::2], 2 * spacing
+        for mark in marks:
+            _cursors.keep(stream._key, mark, is_mark=True)
+        return stream, used - len(inflater.unused_data)
+
     @property
     def origin(self) -> ByteSource:
         return self.packed.origin
 
     def _damaged(self, why: str) -> FormatError:
         return FormatError(f"The compressed data of {self.name} is damaged ({why}). Download or copy the file again.")
+
+    def _inflate(self, inflater: Any, packed: bytes | memoryview, most: int) -> bytes:
+        try:
+            data: bytes = inflater.decompress(packed, most)
+        except zlib_ng.error as error:  # type: ignore[misc]
+            raise self._damaged(str(error)) from None
+        return data
 
     def _feed(self, start: int, wanted: int) -> Iterator[memoryview]:
         """Packed bytes in small pieces, since a kept inflater holds on to the rest of its last one."""
@@ -123,10 +158,7 @@ class Inflated(ByteSource):
             while position < end:
                 pending = pending or next(feed, b"")
                 stop = min(offset if position < offset else end, position - position % spacing + spacing)
-                try:
-                    data = inflater.decompress(pending, min(stop - position, _OUTPUT_BYTES))
-                except zlib_ng.error as error:  # type: ignore[misc]
-                    raise self._damaged(str(error)) from None
+                data = self._inflate(inflater, pending, min(stop - position, _OUTPUT_BYTES))
                 if not data and (inflater.eof or not pending):
                     raise self._damaged(f"it ends after {position:,} of {self.size:,} bytes")
                 packed_position += len(pending) - len(inflater.unconsumed_tail)

@@ -64,6 +64,32 @@ def write_keras():
     expect_model("bfloat16.weights.h5", half)
 
 
+def write_sharded():
+    """Shards of 100 bytes, so that layers lie across two."""
+    layers = keras.layers
+    stack = [
+        layers.Embedding(7, 3, name="tokens"),
+        layers.BatchNormalization(name="norm"),
+        layers.Dense(5, name="head"),
+    ]
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), *stack])
+    model.set_weights([rng.normal(size=weight.shape) for weight in model.weights])
+    os.mkdir("sharded")
+    model.save_weights("sharded/model.weights.json", max_shard_size=100 / 2**30)
+    expect_model("sharded", model)
+
+
+def write_frozen_and_sparse():
+    with tf.Graph().as_default() as graph:
+        tf.compat.v1.placeholder("float32", (1, 2), name="input") @ tf.constant([[1.0], [2.0]], name="kernel")
+    Path("frozen.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    model = tf_keras.Sequential([tf_keras.layers.Dense(16, input_shape=(16,), use_bias=False)])
+    model.set_weights([np.eye(16)])
+    converter = tf.lite.TFLiteConverter.from_keras_model(model)
+    converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]
+    Path("sparse.tflite").write_bytes(converter.convert())
+
+
 def write_checkpoints():
     old = tf_keras.Sequential([tf_keras.layers.Dense(2, name="head", input_shape=(3,))], name="small")
     for optimizer, folder in ((tf_keras.optimizers.legacy.Adam(), "slots"), (tf_keras.optimizers.Adam(), "run")):
@@ -128,7 +154,7 @@ def write_tflite():
 if __name__ == "__main__":
     os.chdir(work := tempfile.mkdtemp())
     keras.utils.set_random_seed(0)
-    for write in (write_keras, write_checkpoints, write_tflite):
+    for write in (write_keras, write_checkpoints, write_tflite, write_sharded, write_frozen_and_sparse):
         write()
     np.savez("expected.npz", **expected)
     Path("versions.txt").write_text("".join(f"{m.__name__} {m.__version__}\n" for m in (tf, keras, tf_keras)))

@@ -67,8 +67,11 @@ def layers_in_config(model: object, prefix: str = "") -> dict[str, str]:
     return names
 
 
-def of_keras_3(arrays: Mapping[str, LazyArray], layers: Mapping[str, str]) -> list[str]:
-    """A path is `layers/<class>/vars/<number>`. `layers` gives the names of the layers."""
+def of_keras_3(arrays: Mapping[str, LazyArray], layers: Mapping[str, str], is_whole: bool) -> list[str]:
+    """A path is `layers/<class>/vars/<number>`. `layers` gives the names of the layers.
+
+    A variable's name follows from how many its layer has, so where some may be lost, all keep their numbers.
+    """
     slashed = {path.replace("\\", "/"): array for path, array in arrays.items()}  # early versions on Windows
     if len(slashed) < len(arrays):
         return list(arrays)
@@ -80,7 +83,8 @@ def of_keras_3(arrays: Mapping[str, LazyArray], layers: Mapping[str, str]) -> li
             names.append(path)
             continue
         variables = [slashed.get(f"{owner}/vars/{place}") for place in range(min(counts[f"{owner}/vars"], 5))]
-        known = dict(zip("0123", _variable_names(owner.rpartition("/")[2], variables), strict=False))
+        layout = _variable_names(owner.rpartition("/")[2], variables) if is_whole else ()
+        known = dict(zip("0123", layout, strict=False))
         names.append(f"{_layer_path(owner, layers)}/{known.get(number) or f'vars/{number}'}")
     return _where_unique(list(arrays), names)
 

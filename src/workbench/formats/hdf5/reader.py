@@ -47,20 +47,22 @@ def list_file(file: File) -> Listed:
     return Listed(file, contents, arrays, findings)
 
 
-def checkpoint_of(parts: Sequence[Listed], layer_names: Mapping[str, str] = {}) -> Checkpoint:
-    """Shards are named together, since a layer's variables may lie in several."""
+def checkpoint_of(parts: Sequence[Listed], layer_names: Mapping[str, str] = {}, gaps: Sequence[Gap] = ()) -> Checkpoint:
+    """Shards are named together, since a layer's variables may lie in several. `gaps` are the lost shards."""
     arrays = {path: array for part in parts for path, array in part.arrays.items()}
     files = {path: part.file.name for part in parts for path in part.arrays}
     metadata = {key: value for part in parts for key, value in part.contents.attributes.items()}
+    findings = [*gaps, *(finding for part in parts for finding in part.findings)]
     names, config = list(arrays), {}
     is_keras_2 = any(map(re.compile(KERAS_2_MARK).fullmatch, metadata))
-    if is_keras_2 or len(parts) > 1 or parts[0].contents.has_keras_variables:
+    if is_keras_2 or any(part.contents.has_keras_variables for part in parts):
         layers = {**layer_names, **keras_names.layers_in_attributes(metadata)}
-        names = keras_names.of_keras_2(names) if is_keras_2 else keras_names.of_keras_3(arrays, layers)
+        is_whole = not any(isinstance(finding, Gap) for finding in findings)
+        names = keras_names.of_keras_2(names) if is_keras_2 else keras_names.of_keras_3(arrays, layers, is_whole)
         metadata = {key: value for key, value in metadata.items() if not _KERAS_LISTS.search(key)}
         if config := json_object(metadata.get("model_config")):
             del metadata["model_config"]
-    rows, findings = Rows(parts[0].file), [finding for part in parts for finding in part.findings]
+    rows = Rows(parts[0].file)
     for name, (path, array) in zip(names, arrays.items(), strict=True):
         rows.add(name, array, files[path])
         rows.tie(id(array))

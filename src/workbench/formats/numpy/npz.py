@@ -9,6 +9,7 @@ from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import FormatError, LimitError
 from workbench.core.parallel import in_parallel
 from workbench.core.text import some
+from workbench.formats import registry
 from workbench.formats.numpy import npy
 from workbench.formats.numpy_header import Header, dtype_notes
 from workbench.formats.pickles import parsing
@@ -18,6 +19,7 @@ from workbench.formats.rows import lost_finding, why_truncated
 from workbench.storage import zips
 from workbench.storage.files import File
 
+_OTHER_WEIGHTS = registry.suffixes_of("safetensors", "pytorch", "gguf", "onnx", "keras", "hdf5", "tflite")
 _WORTH_VERIFYING = 4 << 20  # bytes of arrays in a pickle that are read at once for its CRC
 
 
@@ -25,6 +27,8 @@ def recognise(file: File) -> bool:
     if not zips.is_zip(file):
         return False
     archive = zips.archive(file)
+    if any(name.endswith(_OTHER_WEIGHTS) for name in archive.members):
+        return False  # an archive of checkpoints, in which an array is one more
     return any(map(_is_array, archive.members)) or not (archive.members or archive.damage)
 
 

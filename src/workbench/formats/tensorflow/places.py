@@ -18,21 +18,8 @@ _VARIABLES = "variables/variables.index"
 _NODES, _NODE_PATH, _NODE_METADATA = 1, 3, 5
 
 
-def with_indexes(found: Sequence[File | Folder]) -> list[File | Folder]:
+def index_for(file: File) -> File:
     """A `.data` or `.meta` file has no mark of its own, and stands for the index beside it."""
-    seen: set[str] = set()
-    places: list[File | Folder] = []
-    for place in found:
-        if isinstance(place, File) and (file := _index_for(place)).name.endswith(".index"):
-            if file.source.name not in seen:
-                seen.add(file.source.name)
-                places.append(file)
-        else:
-            places.append(place)
-    return places
-
-
-def _index_for(file: File) -> File:
     companion = _COMPANION.fullmatch(file.name)
     if not companion or file.folder is None:
         return file
