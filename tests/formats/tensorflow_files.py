@@ -65,6 +65,9 @@ def tflite_model(tensors):
 
     def finished(kind, **fields):
         getattr(tflite, f"{kind}Start")(builder)
+        return ended(kind, **fields)
+
+    def ended(kind, **fields):
         for field, value in fields.items():
             if value is not None:
                 getattr(tflite, f"{kind}Add{field}")(builder, value)
@@ -79,17 +82,21 @@ def tflite_model(tensors):
     def numbers(values, dtype):
         return builder.CreateNumpyVector(np.array(values, dtype))
 
-    def add(name, data, dtype, shape, scale=None, zero_point=(), axis=0, details=0, offset=0):
+    def add(name, data, dtype, shape, scale=None, zero_point=(), axis=0, details=0, offset=0, external=0):
+        """With None for `data`, it shares the buffer of the tensor before."""
         if offset:
             buffers.append(finished("Buffer", Offset=offset, Size=len(data)))
-        else:
+        elif data is not None:
             buffers.append(finished("Buffer", Data=builder.CreateByteVector(data)))
         quantisation = None
         if scale is not None:
             terms = {"Scale": numbers(scale, "f4"), "ZeroPoint": numbers(zero_point, "i8")}
             quantisation = finished("QuantizationParameters", **terms, QuantizedDimension=axis, DetailsType=details)
         fields = {"Name": builder.CreateString(name), "Shape": numbers(shape, "i4"), "Quantization": quantisation}
-        return finished("Tensor", **fields, Type=getattr(tflite.TensorType, dtype.upper()), Buffer=len(buffers) - 1)
+        kind = getattr(tflite.TensorType, dtype.upper()) if isinstance(dtype, str) else dtype
+        builder.StartObject(11)  # LiteRT's Tensor has one field more than the tflite package knows
+        builder.PrependUint32Slot(10, external, 0)
+        return ended("Tensor", **fields, Type=kind, Buffer=len(buffers) - 1)
 
     buffers = [finished("Buffer")]
     graph = finished("SubGraph", Tensors=vector([add(**tensor) for tensor in tensors]))

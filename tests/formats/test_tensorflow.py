@@ -84,8 +84,6 @@ def test_missing_files_are_named(written):
     (written / "saved2/variables/variables.index").unlink()
     with pytest.raises(FileNotFoundError, match="SavedModel without"):
         wb.open(written / "saved2")
-    with pytest.raises(wb.WorkbenchError, match="V1 format"):
-        wb.open(written / "v1.ckpt")
 
 
 def test_snappy_blocks_are_read_and_a_bomb_is_refused(tmp_path):

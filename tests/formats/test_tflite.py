@@ -51,6 +51,34 @@ def test_zero_points_nibbles_and_repeated_names(tmp_path):
     np.testing.assert_equal(weights, {"w": [[-5, -20], [5, 470]], "w#2": [-0.25, -2, 1.75]})
 
 
+def test_a_shared_buffer_counts_once_where_the_scales_agree_too(tmp_path):
+    first = plain("a", np.int8([[1, 2, 3]]), scale=[0.5], zero_point=[-1])
+    others = first | {"name": "b", "data": None}, first | {"name": "c", "data": None, "zero_point": [-2]}
+    store = wb.open(write(tmp_path, first, *others))
+    weights = store.dequantize()
+    np.testing.assert_equal(weights.to_numpy(), {"a": [[1, 1.5, 2]], "b": [[1, 1.5, 2]], "c": [[1.5, 2, 2.5]]})
+    assert " 6 parameters" in repr(store)
+    assert " 6 parameters" in repr(weights)
+
+
+def test_the_newer_types_of_litert(tmp_path):
+    nibbles = {"name": "uint4", "data": b"\x8f", "dtype": 20, "shape": (2,), "scale": [2], "zero_point": [8]}
+    floats = {"name": "float8", "data": b"\x38\x40", "dtype": 21, "shape": (2,)}
+    weights = wb.open(write(tmp_path, nibbles, floats)).dequantize()
+    np.testing.assert_equal(weights.to_numpy(), {"uint4": [14, 0], "float8": [1, 2]})
+    with pytest.raises(wb.WorkbenchError, match="only integer codes"):
+        wb.open(write(tmp_path, floats | {"scale": [3]})).dequantize()
+
+
+def test_what_is_not_read_is_listed_with_a_way_out(written, tmp_path):
+    external = write(tmp_path, {"name": "w", "data": b"", "dtype": "float32", "shape": (16, 16), "external": 1})
+    for path, way_out in ((written / "sparse.tflite", "EXPERIMENTAL_SPARSITY"), (external, "external buffer")):
+        store = wb.open(path)
+        assert store.table["shape"].tolist() == [(16, 16)]
+        with pytest.raises(wb.WorkbenchError, match=way_out):
+            store.to_numpy()
+
+
 def test_codes_never_pass_for_weights(tmp_path):
     store = wb.open(write(tmp_path, plain("w", np.int8([[1, 2]]), scale=[0.5])))
     with pytest.raises(wb.WorkbenchError, match="selected without"):

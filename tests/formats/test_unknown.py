@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 import workbench as wb
-from tests.formats.test_plain_pickles import written
+from tests.formats import test_plain_pickles
 
 
 def assert_named(path, expected):
@@ -33,7 +33,7 @@ def test_by_its_first_bytes(tmp_path, content, expected):
 
 @pytest.mark.parametrize("name", ["plain.joblib", "zlib.joblib"])
 def test_joblib(tmp_path, name):
-    assert_named(written(tmp_path, name), "joblib.load")
+    assert_named(test_plain_pickles.written(tmp_path, name), "joblib.load")
 
 
 @pytest.mark.parametrize(
@@ -57,3 +57,8 @@ def test_a_core_ml_folder(tmp_path, names):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(b"\x01")
     assert_named(tmp_path, "Core ML")
+
+
+@pytest.mark.parametrize(("name", "way_out"), [("frozen.pb", "tf.make_ndarray"), ("v1.ckpt", "tf.train.load_variable")])
+def test_tensorflows_older_files(written, name, way_out):
+    assert_named(written / name, way_out)

@@ -21,6 +21,12 @@ _TORCH_EXPORT = (
     "a torch.export archive (.pt2), which is not supported. If you trust it, use "
     "wb.open(torch.export.load(path).state_dict)"
 )
+_FROZEN_GRAPH = (
+    "a TensorFlow graph (GraphDef), which is not supported. Open the checkpoint that it was frozen from, or with "
+    "TensorFlow: graph = tf.compat.v1.GraphDef.FromString(Path(path).read_bytes()); "
+    "wb.open({n.name: tf.make_ndarray(n.attr['value'].tensor) for n in graph.node if n.op == 'Const'})"
+)
+_UNPACK = "Unpack it first; if joblib wrote it and you trust it, load it with joblib.load and pickle.dump the result"
 # Archives and folders of other kinds, by a name inside.
 _FOREIGN_MEMBERS = {
     r"([^/]+/)?(archive_format|serialized_exported_program\.json)": _TORCH_EXPORT,
@@ -28,18 +34,20 @@ _FOREIGN_MEMBERS = {
 }
 # How other kinds of file begin, as patterns; the first that matches is the answer.
 _FOREIGN = {
-    rb"\x1f\x8b": "compressed with gzip. Unpack it first",
+    rb"\x1f\x8b": f"compressed with gzip. {_UNPACK}",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
-    rb"\xfd7zXZ\x00": "compressed with xz. Unpack it first",
+    rb"\xfd7zXZ\x00": f"compressed with xz. {_UNPACK}",
     rb"7z\xbc\xaf": "a 7-Zip archive. Unpack it first",
     rb"Rar!": "a RAR archive. Unpack it first",
-    rb"BZh[1-9]1AY&SY": "compressed with bzip2. Unpack it first",
-    rb"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it first",
+    rb"BZh[1-9]1AY&SY": f"compressed with bzip2. {_UNPACK}",
+    rb"\x04\x22\x4d\x18": f"compressed with LZ4. {_UNPACK}",
     rb"....(ET|FT)\d\d": "an ExecuTorch program or its data (.pte, .ptd), which is not supported. Open the checkpoint "
     "that it was exported from",
     # A specification version, then a description whose first field is an input, an output or a function.
     rb"\x08[\x01-\x14]\x12[\x80-\xff]{0,3}[\x01-\x7f](\x0a|\x52|\xa2\x01)": _CORE_ML,
     rb"....\x02\0\0\0\0{56}\xef\xbe\xad\xde": _CORE_ML,  # the weight.bin of a package
+    # A node: its name, and then the name of its operation.
+    rb"\x0a[\x80-\xff]{0,4}[\x01-\x7f]\x0a[\x80-\xff]?[\x01-\x7f][\w./-]+\x12[\x02-\x40][A-Z]\w": _FROZEN_GRAPH,
     rb"ZF0x[0-9a-f]": JOBLIB,
     rb"lmgg": "a GGML file, the format before GGUF. Convert it with llama.cpp",
     rb"fmgg": "a GGMF file, a format before GGUF. Convert it with llama.cpp",

@@ -116,7 +116,10 @@ class _Search:
         is_auxiliary, params = self.claimed.copy(), int(listing.params[listing.counted & ~self.claimed].sum())
         for group in found:
             is_auxiliary[group.rows] = False
-            params += sum(prod(shape) * count for shape, count in Counter(group.shapes).items())
+            shapes = group.shapes
+            if group.layout.keeps_ties:
+                shapes = list(compress(shapes, listing.counted[group.rows].tolist()))
+            params += sum(prod(shape) * count for shape, count in Counter(shapes).items())
         scheme = printable(" + ".join(sorted(scheme for scheme, _ in self.schemes.most_common(4))), 200)
         problem = next(iter(self.problems), "")
         return Packing(scheme, None if problem else params, problem, found, is_auxiliary, self.settings, self.claims)

@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     by_shapes: bool = True  # `describe` looks only at the codes' and the marker's shape and dtype
     flips_conv1d: bool = False  # GPT-2's (in, out) matrices were transposed before they were quantised
     in_comfy_metadata: bool = False  # it is only for the modules that ComfyUI's entry in the metadata lists
+    keeps_ties: bool = False  # weights are tied where their codes and scales all are
 
 
 @dataclass(slots=True)

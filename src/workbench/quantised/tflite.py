@@ -13,7 +13,7 @@ def layout_of(tensor: QuantisedTensor) -> Layout:
     """Its endings are whole names, so its one module has an empty prefix. The weight takes the name of the codes."""
     describe, build = partial(_describe, tensor), partial(onnx.build_affine, tensor)
     others = (tensor.zero_point,) if tensor.zero_point else ()
-    return Layout("TFLite", tensor.scale, tensor.codes, None, describe, build, others, tensor.codes)
+    return Layout("TFLite", tensor.scale, tensor.codes, None, describe, build, others, tensor.codes, keeps_ties=True)
 
 
 def _describe(tensor: QuantisedTensor, module: Module) -> tuple[str, Shape]:

@@ -69,7 +69,12 @@ def _with_weights(listing: Listing, packing: Packing) -> Listing:
                 weight = Deferred(partial(_weight, module, shape), shape) if is_known else _weight(module, shape)
                 weights[row] = transpose(weight) if packing.is_flipped(found.layout, name) else weight
                 tried.add(kind)
-    return replace(listing.with_arrays(weights), names=names).take(np.flatnonzero(~packing.is_auxiliary))
+    decoded = listing.with_arrays(weights)
+    for found in packing.found:
+        for members in found.members.T if found.layout.keeps_ties else ():
+            ties = tuple(listing.ties[members])
+            decoded.ties[members[0]] = None if None in ties else ties
+    return replace(decoded, names=names).take(np.flatnonzero(~packing.is_auxiliary))
 
 
 def _kinds(listing: Listing, found: ModuleGroup) -> Iterator[Hashable]:

@@ -120,8 +120,9 @@ class _Bundle:
         header = self._fields(value)
         if not key and header.span(Header.SHARDS):
             raise FormatError(
-                f"{file.source.name} is a TensorFlow checkpoint in the V1 format of 2016, which is not read. Pass "
-                "wb.open() the arrays that tf.train.load_checkpoint gives."
+                f"{file.source.name} is a TensorFlow checkpoint in the V1 format of 2016, which is not read. With "
+                "TensorFlow: wb.open({name: tf.train.load_variable(path, name) for name, _ in "
+                "tf.train.list_variables(path)})."
             )
         self.shard_count, self.is_big_endian = header.integer(Header.SHARDS), header.integer(Header.ENDIANNESS) == 1
         if key or self.shard_count < 1:

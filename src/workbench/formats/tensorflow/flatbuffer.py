@@ -52,8 +52,12 @@ class Vector(NamedTuple):
     length: int
     kind: np.dtype[Any]
 
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.kind.itemsize
+
     def read(self, pages: Pages) -> list[Any]:
-        values: list[Any] = np.frombuffer(pages.read(self.offset, self.length * self.kind.itemsize), self.kind).tolist()
+        values: list[Any] = np.frombuffer(pages.read(self.offset, self.nbytes), self.kind).tolist()
         return values
 
 
@@ -67,6 +71,10 @@ class _Table:
 
     def Offset(self, slot: int) -> int:
         return self.Bytes.number(self._vtable + slot, 2) if slot < self._vtable_size else 0
+
+    def unsigned(self, slot: int) -> int:
+        """A 32-bit field that the generated class does not know."""
+        return self.Bytes.number(self.Pos + field) if (field := self.Offset(slot)) else 0
 
     def Get(self, flags: Any, offset: int) -> Any:
         return flags.py_type(flags.packer_type.unpack(self.Bytes.read(offset, flags.bytewidth))[0])

@@ -1,8 +1,8 @@
 """TensorFlow Lite (LiteRT): the constant tensors of a FlatBuffer, with the scales of those that are quantised."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.core import dtypes, limits
 from workbench.core.arrays import LazyArray, UnreadableArray
@@ -18,6 +18,10 @@ from workbench.formats.tensorflow.flatbuffer import Pages, Vector, lazy
 from workbench.storage.files import File
 
 SCALE, ZERO_POINT = ".quantization.scale", ".quantization.zero_point"  # what a tensor's name gains for each
+# What LiteRT's schema has gained since that of the tflite package.
+_NEWER_TYPES = {19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2"}
+_EXTERNAL_BUFFER_SLOT = 24  # in a Tensor's table
+_QUANTISATION_DETAILS = {1: "custom", 2: "blockwise", 3: "along several axes"}
 
 
 def recognise(file: File) -> bool:
@@ -32,13 +36,22 @@ def _text(data: bytes | None) -> str:
     return (data or b"").decode(errors="backslashreplace")
 
 
+class _Encoding(NamedTuple):
+    """How a tensor is quantised; by default it is not."""
+
+    terms: Mapping[str, Vector] = {}  # its scales and any zero points, by the ending of their names
+    axis: int = 0
+    problem: str = ""
+
+
 class _Reader:
     def __init__(self, file: File) -> None:
         tflite = require("tflite", "Reading a TFLite file")
         self.file, self.pages, self.rows = file, Pages(file.source), Rows(file)
         self.model = flatbuffer.root(tflite.Model, self.pages)
-        self.type_names = {number: name.lower() for name, number in vars(tflite.TensorType).items() if name.isupper()}
-        self.quantised: list[tuple[int, QuantisedTensor]] = []  # each with the row of its codes
+        known = {number: name.lower() for name, number in vars(tflite.TensorType).items() if name.isupper()}
+        self.type_names = _NEWER_TYPES | known
+        self.quantised: list[tuple[int, _Encoding]] = []  # each with the row of its codes
         self.truncated: list[str] = []
         self.findings: list[Finding] = []
         self._listed: set[Hashable] = set()
@@ -58,9 +71,9 @@ class _Reader:
             cause = f"The file is truncated: it ends after {self.file.source.size:,} bytes."
             self.findings.append(lost_finding(self.file, cause, self.truncated, len(listing)))
         names, tensors = listing.names, []
-        for row, tensor in self.quantised:  # names are final only now, since they may repeat
-            scale, zero_point = (names[row + 1] if tensor.scale else ""), (names[row + 2] if tensor.zero_point else "")
-            tensors.append(tensor._replace(codes=names[row], scale=scale, zero_point=zero_point))
+        for row, encoding in self.quantised:  # names are final only now, since they may repeat
+            codes, scale, zero_point, *_ = *names[row : row + 1 + len(encoding.terms)], "", ""
+            tensors.append(QuantisedTensor(codes, scale, zero_point, encoding.axis, problem=encoding.problem))
         extra = Quantisation(tensors, []) if tensors else None
         return Checkpoint(listing, "tflite", metadata, findings=(*self.findings, *notes), extra=extra)
 
@@ -91,34 +104,41 @@ class _Reader:
 
     def _add(self, tensor: Any, default_name: str) -> None:
         offset, size = self._place(tensor)
-        if not size:  # its values exist only at run time
+        is_external = not size and tensor._tab.unsigned(_EXTERNAL_BUFFER_SLOT)
+        if not size and not is_external:  # its values exist only at run time
             return
         name, shape, dtype = _text(tensor.Name()) or default_name, self._shape(tensor), self._dtype(tensor)
-        quantisation = lazy(tensor.Quantization()) if dtype.kind == "int" else None
-        scale = quantisation.ScaleAsNumpy() if quantisation else 0
-        zero_point = quantisation.ZeroPointAsNumpy() if quantisation else 0
-        identity = (offset, shape, dtype.name, *(hash(tuple(self._numbers(term))) for term in (scale, zero_point)))
+        if is_external:
+            why = "its values are in an external buffer, which is not read; open the checkpoint that it was made from"
+            self.rows.add(name, UnreadableArray(tuple(map(abs, shape)), dtype, why))
+            return
+        encoding = self._encoding(lazy(tensor.Quantization()), dtype, len(shape))
+        terms = tuple(self.pages.read(term.offset, term.nbytes) for term in encoding.terms.values())
+        identity = (offset, shape, dtype.name, encoding.axis, encoding.problem, terms)
         if (name, identity) in self._listed:  # subgraphs share their weights
             return
         self._listed.add((name, identity))
-        row = len(self.rows)
+        if encoding.terms or encoding.problem:
+            self.quantised.append((len(self.rows), encoding))
         self.rows.add(name, self._array(name, tensor, offset, size))
-        if quantisation and quantisation.DetailsType():
-            problem = "its quantisation is blockwise or custom, and only one scale for a tensor or a channel is decoded"
-            self.quantised.append((row, QuantisedTensor(name, problem=problem)))
-        elif quantisation and isinstance(scale, Vector) and scale.length:
-            self._add_terms(name, scale, zero_point, quantisation.QuantizedDimension() if len(shape) > 1 else 0)
-        if len(self.rows) == row + 1:
-            self.rows.tie(identity)
+        self.rows.tie(identity)
+        for ending, term in encoding.terms.items():
+            kind = dtypes.from_numpy(term.kind)
+            self.rows.add_stored(name + ending, (term.length,), kind, self.file.source, term.offset)
+            self.rows.tie((identity, ending))
 
-    def _add_terms(self, name: str, scale: Vector, zero_point: Vector | int, axis: int) -> None:
-        row, terms = len(self.rows) - 1, {SCALE: scale}
-        if isinstance(zero_point, Vector) and zero_point.length:
-            terms[ZERO_POINT] = zero_point
-        for ending, term in terms.items():
-            dtype = dtypes.from_numpy(term.kind)
-            self.rows.add_stored(name + ending, (term.length,), dtype, self.file.source, term.offset)
-        self.quantised.append((row, QuantisedTensor(name, SCALE, ZERO_POINT if ZERO_POINT in terms else "", axis)))
+    def _encoding(self, quantisation: Any, dtype: DType, rank: int) -> _Encoding:
+        if quantisation is None or (dtype.kind != "int" and dtype.bits != 8):
+            return _Encoding()
+        if details := quantisation.DetailsType():
+            kind = _QUANTISATION_DETAILS.get(details, "of a new kind")
+            return _Encoding(problem=f"its quantisation is {kind}, and only one scale a tensor or channel is decoded")
+        stated = {SCALE: quantisation.ScaleAsNumpy(), ZERO_POINT: quantisation.ZeroPointAsNumpy()}
+        terms = {ending: term for ending, term in stated.items() if isinstance(term, Vector) and term.length}
+        if SCALE not in terms:
+            return _Encoding()
+        problem = "" if dtype.kind == "int" else f"it is {dtype} with scales, and only integer codes are decoded"
+        return _Encoding(terms, quantisation.QuantizedDimension() if rank > 1 else 0, problem)
 
     def _array(self, name: str, tensor: Any, offset: int, size: int) -> LazyArray:
         shape, dtype = self._shape(tensor), self._dtype(tensor)
@@ -132,5 +152,6 @@ class _Reader:
             self.truncated.append(name)
             return UnreadableArray(shape, dtype, why_truncated(self.file))
         if is_sparse:
-            return UnreadableArray(shape, dtype, "it is stored sparse; convert the model without that optimisation")
+            why = "it is stored sparse, which is not read; convert the model without Optimize.EXPERIMENTAL_SPARSITY"
+            return UnreadableArray(shape, dtype, why)
         return StoredArray(self.file.source, offset, shape, dtype)
