@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import gguf
 import torch
@@ -15,7 +14,7 @@ from safetensors.torch import load_file
 from safetensors.torch import save_file as save_torch_file
 
 import workbench as wb
-from benchmarks.harness import Case
+from benchmarks.harness import Case, peer_path
 from benchmarks.inputs import TOKEN_TABLE, random_values
 from benchmarks.targets import at_most_times, bounded_memory, faster
 from tests.builders.llama_gguf import finish
@@ -174,7 +173,8 @@ def time_lora_merge(inputs):
 
 def time_to_gguf(inputs):
     """WORKBENCH_CONVERTER is a folder with llama.cpp's converter; .ci/run shows how to get one."""
-    source, converter = inputs.smollm2(), Path(os.environ["WORKBENCH_CONVERTER"])
+    converter = peer_path("WORKBENCH_CONVERTER", "a folder with convert_hf_to_gguf.py")
+    source = inputs.smollm2()
 
     def run(*arguments, **environment):
         subprocess.run([sys.executable, *arguments], env=os.environ | environment, check=True, capture_output=True)

@@ -1,46 +1,87 @@
-"""Opening TensorFlow's files. Whole processes are timed, since importing TensorFlow is most of its cost.
+"""Opening Keras's and TensorFlow's files. Whole processes are timed, since importing them is most of their cost.
 
-WORKBENCH_TENSORFLOW names a Python that has TensorFlow, which the project's own environment lacks.
+WORKBENCH_TENSORFLOW names a Python that has tensorflow, keras and ai-edge-litert, which the project's own lacks.
 """
 
-import os
 import subprocess
 
-from benchmarks.harness import Case, python
+from benchmarks.harness import Case, PeerAbsent, peer_path, python
 from benchmarks.targets import faster
 
-WRITE = """
+WRITE_CHECKPOINT = """
 import tensorflow as tf
 variables = [tf.Variable(tf.random.normal((256, 256))) for _ in range({count})]
-tf.train.Checkpoint(weights=variables).write({prefix!r})
+tf.train.Checkpoint(weights=variables).write({path!r})
 """
-PEER = """
+READ_CHECKPOINT = """
 import tensorflow as tf
-reader = tf.train.load_checkpoint({prefix!r})
-print(sum(reader.get_tensor(key).size for key in reader.get_variable_to_shape_map() if key.startswith("weights")))
+reader = tf.train.load_checkpoint({path!r})
+arrays = [reader.get_tensor(key) for key in reader.get_variable_to_shape_map() if key.startswith("weights")]
 """
-OURS = "import workbench as wb; print(sum(array.size for array in wb.open({prefix!r}).to_numpy().values()))"
+MODEL = """
+import keras, pathlib, tensorflow as tf
+layers = [keras.layers.Dense(512, use_bias=False) for _ in range({count})]
+model = keras.Sequential([keras.Input((512,)), *layers])
+"""
+WRITE_KERAS = MODEL + "model.save({path!r})"
+READ_KERAS = "import keras; arrays = keras.models.load_model({path!r}).get_weights()"
+WRITE_TFLITE = MODEL + "pathlib.Path({path!r}).write_bytes(tf.lite.TFLiteConverter.from_keras_model(model).convert())"
+READ_TFLITE = """
+interpreter = Interpreter({path!r})
+arrays = [interpreter.get_tensor(t["index"]) for t in interpreter.get_tensor_details() if min(t["shape"]) > 1]
+"""
+OURS = "import workbench as wb; arrays = wb.open({path!r}).to_numpy().values()"
+ANSWER = "\nprint(sorted((array.size, float(array.flat[-1])) for array in arrays))"
 
 
-def with_tensorflow(code):
-    command = [os.environ["WORKBENCH_TENSORFLOW"], "-I", "-c", code]
-    return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+def _run(code):
+    peer = peer_path("WORKBENCH_TENSORFLOW", "a Python that has TensorFlow")
+    return subprocess.check_output([peer, "-I", "-c", code], text=True, stderr=subprocess.DEVNULL)
 
 
-def same(ours, theirs):
+def _require(module):
+    if _run(f"import importlib.util; print(importlib.util.find_spec({module!r}))").strip() == "None":
+        raise PeerAbsent(f"the Python in WORKBENCH_TENSORFLOW has no {module}")
+
+
+def _made(inputs, name, code, count):
+    _require("tensorflow")
+    return str(inputs.made(name, lambda path: _run(code.format(count=inputs.scaled(count), path=str(path)))))
+
+
+def _same(ours, theirs):
     assert ours == theirs
 
 
-def time_checkpoint(inputs):
-    def write(folder):
-        with_tensorflow(WRITE.format(count=inputs.scaled(400), prefix=str(folder / "ckpt")))
-
-    prefix = str(inputs.made("tensorflow", write) / "ckpt")
+def _case(job, path, peer_code, peer_name):
     return Case(
-        "Open, read and verify a TensorFlow checkpoint of 100 MB, whole process",
-        ours=lambda: python(OURS.format(prefix=prefix)),
-        peer=lambda: with_tensorflow(PEER.format(prefix=prefix)),
-        peer_name="tf.train.load_checkpoint",
-        agree=same,
+        f"{job} of 100 MB, whole process",
+        ours=lambda: python(OURS.format(path=path) + ANSWER),
+        peer=lambda: _run(peer_code.format(path=path) + ANSWER),
+        peer_name=peer_name,
+        agree=_same,
         targets=[faster(2)],
     )
+
+
+def time_checkpoint(inputs):
+    prefix = _made(inputs, "tensorflow-checkpoint", WRITE_CHECKPOINT, 400)
+    return _case("Open, read and verify a TensorFlow checkpoint", prefix, READ_CHECKPOINT, "tf.train.load_checkpoint")
+
+
+def time_keras(inputs):
+    path = _made(inputs, "dense.keras", WRITE_KERAS, 100)
+    return _case("Open, read and verify a .keras model", path, READ_KERAS, "keras.models.load_model")
+
+
+def time_tflite(inputs):
+    path = _made(inputs, "dense.tflite", WRITE_TFLITE, 100)
+    code = "import tensorflow as tf; Interpreter = tf.lite.Interpreter" + READ_TFLITE
+    return _case("Open and read a TFLite model", path, code, "tf.lite.Interpreter")
+
+
+def time_litert(inputs):
+    _require("ai_edge_litert")
+    path = _made(inputs, "dense.tflite", WRITE_TFLITE, 100)
+    code = "from ai_edge_litert.interpreter import Interpreter" + READ_TFLITE
+    return _case("Open and read a TFLite model", path, code, "ai-edge-litert's Interpreter")

@@ -111,6 +111,17 @@ def _seconds_to_read(paths: Sequence[Path]) -> float:
     return time.perf_counter() - started
 
 
+class PeerAbsent(Exception):
+    """The job is skipped."""
+
+
+def peer_path(variable: str, what: str) -> Path:
+    """Where a peer is that the project's own environment lacks."""
+    if not os.environ.get(variable) or not (path := Path(os.environ[variable])).exists():
+        raise PeerAbsent(f"set {variable} to the path of {what}")
+    return path
+
+
 def python(code: str, **environment: str) -> str:
     """Run code in a new process, and give what it prints."""
     return subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment, text=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import workbench
 from benchmarks import catalogue, page
-from benchmarks.harness import measure
+from benchmarks.harness import PeerAbsent, measure
 from benchmarks.inputs import Inputs
 
 
@@ -20,7 +20,11 @@ def run_area(benchmarks: list[catalogue.Benchmark], arguments: argparse.Namespac
         make_case = getattr(importlib.import_module(benchmark.module), benchmark.function)
         inputs = Inputs(arguments.data, arguments.scale)
         with inputs.cleanup:
-            case = make_case(inputs)
+            try:
+                case = make_case(inputs)
+            except PeerAbsent as why:
+                print(f"Skipped {benchmark.name}: {why}.", file=sys.stderr, flush=True)
+                continue
             if case is None:
                 print(f"{benchmark.name} needs hardware that this machine lacks.", file=sys.stderr)
                 continue
