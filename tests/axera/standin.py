@@ -34,13 +34,16 @@ def install(folder, chip="AX650N", version="0.1.3", cmm_kb=None, cards=None):
     return {name: str(value) for name, value in env.items() if value} | {"OPENBLAS_NUM_THREADS": "1"}
 
 
-def write_program(path, kind, groups, tensors=None, **program):
-    """An .axmodel that the stand-in runs. `kind` is "layer", "post", "matmul", "fail" or "crash"."""
+def write_program(path, kind, groups, tensors=None, header=None, **program):
+    """An .axmodel that the stand-in runs. `kind` is "layer", "post", "matmul", "fail" or "crash".
+
+    `header` has other groups for the file to state.
+    """
     stored = {name: wb.Tensor(name, array, {}).numpy(raw=True) for name, array in (tensors or {}).items()}
     shapes = {name: (array.dtype.name, array.shape) for name, array in stored.items()}
     text = json.dumps({"kind": kind, "groups": groups, "tensors": shapes, **program}).encode()
     params = b"".join([standin_axengine.MARK, text, b"\0", *(array.tobytes() for array in stored.values())])
-    return write_axmodel(Path(path), groups, params)
+    return write_axmodel(Path(path), header or groups, params)
 
 
 def write_matmul(path, kind="matmul", dtype="float32", heights=(2,), **program):

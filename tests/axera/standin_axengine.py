@@ -122,6 +122,8 @@ class _Session:
             outputs = self._recurrent(block, recipe.state_shapes, feed, group)
         else:
             _check_protocol(feed, recipe.shares_cache)
+            if program.get("own_tokens_first"):  # where a shared cache has them last
+                feed |= {name: np.roll(feed[name], feed["input"].shape[1], 1) for name in ("K_cache", "V_cache")}
             outputs = block.layer(feed)
         if group in program.get("faulty_groups", ()):
             outputs["output"] = np.roll(outputs["output"], 1, axis=-1)
@@ -203,7 +205,8 @@ class InferenceSession:
 
 
 if __name__ == "axengine":
-    sys.modules["axengine._axe"] = SimpleNamespace(sys_lib=SimpleNamespace(AX_SYS_MemFree=_free))
+    free = (lambda *_: None) if os.environ.get("STANDIN_LEAKS") else _free
+    sys.modules["axengine._axe"] = SimpleNamespace(sys_lib=SimpleNamespace(AX_SYS_MemFree=free))
     if facts := sys.modules.get("workbench_worker.facts"):
         facts.PROC = os.environ["STANDIN_PROC"]
     _report()

@@ -31,7 +31,7 @@ _GOOD_QUANTILE, _LEAST_TOLERANCE = 0.1, 0.02
 _PIECE = 32  # tokens at a time, for a model that has no chunk of its own
 
 
-class _Trace(NamedTuple):
+class Trace(NamedTuple):
     states: Array  # (layers + 1, tokens, hidden)
     per_layer: Array | None
     logits: Array  # after the last token
@@ -77,8 +77,8 @@ def compare(
     agreeing = 0
     with Progress("Comparing layers", 2 * (len(tokens) + len(answer)), "token") as progress:
         for alone, (piece, start, chunked) in product((False, True), pieces):
-            first = _trace(a, piece, start, chunked)
-            second = _trace(b, piece, start, chunked, first.states if alone else None)
+            first = trace(a, piece, start, chunked)
+            second = trace(b, piece, start, chunked, first.states if alone else None)
             column = "accumulated" if not alone else "prefill" if chunked else "decode"
             rows += [(stage, column, error) for stage, errors in _errors(first, second) for error in errors]
             if not alone and start + len(piece) >= len(tokens):
@@ -104,14 +104,14 @@ def _answer(model: LanguageModel, tokens: list[int], count: int) -> list[int]:
         return tokens[-1:] * count
 
 
-def _trace(model: LanguageModel, tokens: Sequence[int], start: int, chunked: bool, forced: Any = None) -> _Trace:
+def trace(model: LanguageModel, tokens: Sequence[int], start: int, chunked: bool, forced: Any = None) -> Trace:
     with closing(model.runner.stream("trace", tokens=tokens, start=start, chunked=chunked, forced=forced)) as events:
         *steps, end = events
     per_layer = None if steps[0]["per_layer"] is None else np.concatenate([step["per_layer"] for step in steps])
-    return _Trace(np.concatenate([step["states"] for step in steps], axis=1), per_layer, end["logits"])
+    return Trace(np.concatenate([step["states"] for step in steps], axis=1), per_layer, end["logits"])
 
 
-def _errors(first: _Trace, second: _Trace) -> Iterator[tuple[str, Array]]:
+def _errors(first: Trace, second: Trace) -> Iterator[tuple[str, Array]]:
     yield EMBEDDINGS, row_errors(first.states[0], second.states[0])
     if first.per_layer is not None and second.per_layer is not None:
         yield PER_LAYER, row_errors(first.per_layer, second.per_layer)
@@ -157,8 +157,13 @@ class Comparison:
         return float(self.table.dropna(subset="layer")[["prefill", "decode"]].max(axis=1).median())
 
     @property
+    def has_shared_error(self) -> bool:
+        """Whether the typical layer is off by more than 2%, so that a fault need not stand out."""
+        return self._typical > _LEAST_TOLERANCE
+
+    @property
     def verdict(self) -> str:
-        if self.first_bad is None and self._typical > _LEAST_TOLERANCE:
+        if self.first_bad is None and self.has_shared_error:
             return (
                 f"No stage stands out, but the typical layer is off by {self._typical:.2%}. 4-bit weights can do that. "
                 "With 8 bits or more, look for a cause that all layers share: another checkpoint, or another config."
@@ -195,7 +200,7 @@ class Comparison:
         facts["same next token"] = f"{self.agreeing} of {self.new_tokens + 1}"
         percent = dict.fromkeys(("prefill", "decode", "accumulated"), _percent)
         rows = html.table(self.table.drop(columns="layer"), most=130, formats=percent)
-        tone = "error" if self.first_bad else "warning" if self._typical > _LEAST_TOLERANCE else "ok"
+        tone = "error" if self.first_bad else "warning" if self.has_shared_error else "ok"
         return html.page(
             "Layer by layer",
             self._sides,

@@ -24,6 +24,7 @@ COMMANDS = {
     "diagnose": "say why a checkpoint does not fit a model",
     "convert": "write a checkpoint or an adapter in another format or dtype",
     "merge": "merge models: an average, SLERP, TIES or DARE",
+    "axera": "test a board or a card",
 }
 OK, FAILED, ERROR, INTERRUPTED = 0, 1, 2, 130
 
