@@ -1,7 +1,7 @@
 """Datasets that are stored in chunks, which may be compressed.
 
 h5py says where the chunks lie. The usual filters are undone here: HDF5 lets a deflated chunk grow without bound, and
-the one worker process would keep a scan to one thread.
+the one worker process would keep a scan to one thread. Any other filter is left to h5py.
 """
 
 from itertools import product
@@ -17,7 +17,7 @@ from workbench.core.sources import ByteSource, reading, unless_stopped
 from workbench.core.tiles import Box, Shape
 from workbench.core.types import Array
 from workbench.formats.hdf5.library import ask
-from workbench.formats.hdf5.records import DEFLATE, FLETCHER32, SHUFFLE, ChunkIndex, Dataset
+from workbench.formats.hdf5.records import DEFLATE, FLETCHER32, OWN_FILTERS, SHUFFLE, ChunkIndex, Dataset
 
 _FILTER_OVERHEAD = 1 << 12  # bytes that an earlier filter may have added to a chunk
 _WORDS_AT_ONCE = 1 << 20
@@ -38,6 +38,15 @@ class ChunkedArray(LazyArray):
         return tuple(min(count * side, size) for count, side, size in zip(counts, chunk, self.shape, strict=True))
 
     def read(self, box: Box) -> Array:
+        block = self._read_here(box) if set(self.dataset.filters) <= set(OWN_FILTERS) else self._read_in_worker(box)
+        return block.astype(block.dtype.newbyteorder("="), copy=False).view(self.dtype.carrier)
+
+    def _read_in_worker(self, box: Box) -> Array:
+        size = self.dtype.nbytes(prod(self.dataset.chunk) + prod(tiles.extents(box)))
+        block: Array = ask(self.source, "values", self.dataset.path, box, decoded_bytes=size)
+        return block
+
+    def _read_here(self, box: Box) -> Array:
         block, chunk = np.empty(tiles.extents(box), self._stored_type), self.dataset.chunk
         sides = zip(box, chunk, strict=True)
         starts = [range(wanted.start - wanted.start % side, wanted.stop, side) for wanted, side in sides]
@@ -48,7 +57,7 @@ class ChunkedArray(LazyArray):
                     for start, side, wanted in zip(corner, chunk, box, strict=True)
                 )
                 block[_from_corner(part, tuple(wanted.start for wanted in box))] = self._read_part(corner, part)
-        return block.astype(block.dtype.newbyteorder("="), copy=False).view(self.dtype.carrier)
+        return block
 
     def _chunks(self) -> ChunkIndex:
         if self._index is None:
@@ -72,11 +81,6 @@ class ChunkedArray(LazyArray):
             elif kind == SHUFFLE:
                 whole = len(data) - len(data) % item
                 data = np.frombuffer(data, np.uint8, whole).reshape(item, -1).T.tobytes() + data[whole:]
-            else:
-                values: Array = ask(self.source, "values", dataset.path, part, chunk_bytes=size)
-                if values.shape != tiles.extents(part):
-                    raise self._damaged("it does not fit the dataset's shape")
-                return values
         if len(data) != size:
             raise self._damaged(f"it holds {len(data):,} bytes, and its shape needs {size:,}")
         return np.frombuffer(data, self._stored_type).reshape(dataset.chunk)[_from_corner(part, corner)]

@@ -25,7 +25,7 @@ from workbench.storage.files import HEAD_BYTES
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SIGNATURE_OFFSETS = (0, 512, 1024, 2048)  # a user block, such as MATLAB's, may come first
 _SLOWEST_FILTER = 2e6  # bytes a second
-_CHUNK_COPIES = 4  # that exist at once while h5py decodes a chunk and sends it
+_COPIES = 4  # that exist at once while h5py decodes values and the worker sends them
 _STALLED = 1  # the worker's exit status when its watchdog ends it
 
 
@@ -45,13 +45,11 @@ def stated_size(source: ByteSource) -> int:
     return min(int.from_bytes(block[at : at + 8], "little"), limits.VALUES)
 
 
-def ask(source: ByteSource, function: str, *arguments: Any, chunk_bytes: int = 0) -> Any:
-    """What a function in `questions.py` gives for this file. One that decodes a chunk is allowed more for it."""
+def ask(source: ByteSource, function: str, *arguments: Any, decoded_bytes: int = 0) -> Any:
+    """What a function in `questions.py` gives for this file. One that decodes values is allowed more for them."""
     size = max(source.size, stated_size(source))  # HDF5 would refuse a truncated file whole
-    seconds = limits.HDF5_STALL_SECONDS + chunk_bytes / _SLOWEST_FILTER
-    question = Question(
-        function, arguments, source.name, size, seconds, limits.HDF5_MEMORY + _CHUNK_COPIES * chunk_bytes
-    )
+    seconds = limits.HDF5_STALL_SECONDS + decoded_bytes / _SLOWEST_FILTER
+    question = Question(function, arguments, source.name, size, seconds, limits.HDF5_MEMORY + _COPIES * decoded_bytes)
     with reading():
         answer = _worker(os.getpid()).ask(question, source)
     if isinstance(answer, WorkbenchError):

@@ -14,7 +14,7 @@ from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 from workbench.core import dtypes, limits
 from workbench.core.dtypes import DType
 from workbench.core.errors import WorkbenchError
-from workbench.formats.hdf5.records import DEFLATE, KERAS_2_MARK, OWN_FILTERS, Chunk, ChunkIndex, Contents, Dataset
+from workbench.formats.hdf5.records import KERAS_2_MARK, OWN_FILTERS, Chunk, ChunkIndex, Contents, Dataset
 
 _ELSEWHERE = "its values lie in other files, which are not followed; copy them into one file with h5py"
 _LARGEST_COMPACT = 1 << 16
@@ -186,12 +186,12 @@ def _dtype(item: Any) -> DType:
 
 
 def _why_not_decoded(filters: tuple[int, ...], dtype: DType) -> str:
-    for number, kind in enumerate(filters):
+    for kind in filters:
         if kind in OWN_FILTERS:
             continue
         _load_plugins()
         if not h5z.filter_avail(kind):
             return f"it needs HDF5 filter {kind}; run `pip install hdf5plugin`, and open the file again"
-        if DEFLATE in filters[:number] or dtype.is_coded:  # h5py would inflate without bound, or convert the values
-            return f"HDF5 filter {kind} is not read in this combination; rewrite the file with h5repack"
+        if dtype.is_coded:  # h5py would convert the values
+            return f"HDF5 filter {kind} is not read for {dtype}; rewrite the file with h5repack"
     return ""
