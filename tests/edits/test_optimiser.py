@@ -174,7 +174,7 @@ def attention_state():
 
 def test_weights_that_were_sorted_on_their_way_to_a_torch_file_give_no_order(tmp_path):
     weights, state = attention_state()
-    assert wb.open(state).optimizer(weights)["q_proj.weight.exp_avg"].numpy().max() == 0
+    assert wb.open(state).optimizer(weights, names=list(weights))["q_proj.weight.exp_avg"].numpy().max() == 0
     wb.open(dict(sorted(weights.items()))).save(tmp_path / "sorted.pt")
     with pytest.raises(wb.WorkbenchError, match="order of the parameters is not kept"):
         wb.open(state).optimizer(tmp_path / "sorted.pt")
@@ -199,6 +199,19 @@ def test_a_misfit_gets_advice_that_can_help():
         wb.open(optimiser.state_dict()).optimizer(model)
     with pytest.raises(wb.WorkbenchError, match="without its param_groups"):
         wb.open({"state": optimiser.state_dict()["state"]}).optimizer(model)
+
+
+@pytest.mark.parametrize("groups", [[[0, 1, 2, 3]], [[0], [1], [2], [3]]], ids=["one group", "a group each"])
+def test_any_grouping_may_have_been_sorted(groups):
+    weights, state = attention_state()
+    weights["z.weight"], state["state"][4] = np.ones(3), {"exp_avg": np.ones(3)}
+    groups = [[*groups[0], 4]] if len(groups) == 1 else [*groups, [4]]
+    store = wb.open(state | {"param_groups": [{"params": group} for group in groups]})
+    with pytest.raises(wb.WorkbenchError, match="q_proj.weight if each group.*k_proj.weight if the trainer sorted"):
+        store.optimizer(weights)
+    # Sorted, this last tensor would come first, so only the model's order fits.
+    weights["a.weight"] = weights.pop("z.weight")
+    assert store.optimizer(weights)["q_proj.weight.exp_avg"].numpy().max() == 0
 
 
 def test_groups_that_may_have_been_sorted_are_asked_about():

@@ -199,10 +199,10 @@ def test_an_interleaved_pipeline_with_the_older_names(tmp_path):
         wb.open(save_old_megatron(tmp_path, iterations=(5, 6)))
 
 
-def save_meta(folder, ranks, kv_heads=4, table_axis=0):
+def save_meta(folder, ranks, kv_heads=4, table_axis=0, seed=0):
     """A Llama with 4 heads of 2 values, cut as Meta's code cuts it. Gives the whole tensors."""
     torch = needs.package("torch")
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     layer = {"attention.wq": (8, 8), "attention.wk": (2 * kv_heads, 8), "attention.wv": (2 * kv_heads, 8)}
     layer |= {"attention.wo": (8, 8), "feed_forward.w1": (12, 8), "feed_forward.w2": (8, 12), "ffn_norm": (8,)}
     shapes = {f"layers.0.{name}": shape for name, shape in layer.items()}

@@ -59,7 +59,7 @@ def test_every_encoding_decodes_as_in_gemma_cpp():
     store, expected = wb.open(needs.sample("gemma/codecs.sbs")), np.load(needs.sample("gemma/codecs_expected.npz"))
     sizes = {"f32": 2400, "bf16": 1200, "sfp": 600, "sfp_scaled": 600, "nuq": 348, "i8": 620}
     assert store.table["bytes"].to_dict() == sizes
-    assert store.check(values=False).empty
+    assert store.check(values=False).query("severity != 'note'").empty
     for name, tensor in pickle.loads(pickle.dumps(store)).items():
         for key in (np.s_[:], np.s_[2], np.s_[1:6, 50:63], np.s_[5, 99], np.s_[::-2, ::7], np.s_[2:2]):
             np.testing.assert_array_equal(tensor[key], expected[name][key], strict=True)

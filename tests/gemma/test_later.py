@@ -72,7 +72,7 @@ def test_gemma_4_opens_with_its_config(gemma4):
     }
     assert gemma4.config["model_type"] == "gemma4" and gemma4.config["vision_config"]["patch_size"] == 16
     assert expected.items() <= gemma4.config["text_config"].items()
-    assert gemma4.check().empty and set(gemma4.stats()["mean"]) == {0.5}
+    assert set(gemma4.check()["severity"]) == {"note"} and set(gemma4.stats()["mean"]) == {0.5}
     assert gemma4.table.loc[["ple_gate_2", "linear_w_1_3"], "layer"].tolist() == [2, 1]
     assert "gemma4" in gemma4._repr_html_()
 

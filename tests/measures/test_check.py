@@ -84,3 +84,14 @@ def test_the_command(tmp_path, capsys):
     assert "Values were not read" in capsys.readouterr().out
     assert main(["check", str(tmp_path / "absent")]) == 2
     assert "does not exist" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "config", [{"model_type": "t5"}, {"model_type": "llama", "auto_map": {"AutoModel": "own.Model"}}]
+)
+def test_a_model_that_may_be_a_part_gets_no_all_clear(tmp_path, config):
+    wb.open({"encoder.final_layer_norm.weight": np.ones(4)}).save(tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    store = wb.open(tmp_path)
+    ((severity, _, message),) = store.check(values=False).to_numpy()
+    assert severity == "note" and f"Not checked: whether every tensor of this {config['model_type']} model" in message

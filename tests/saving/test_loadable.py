@@ -106,7 +106,7 @@ def test_random_edits_are_refused_or_load_whole(source, tmp_path, name):
             continue
         try:
             load(tmp_path / str(trial))
-            assert saved.check(values=False).empty
+            assert saved.check(values=False).query("severity != 'note'").empty
         except Exception as error:
             error.add_note(f"After {edits}")
             raise

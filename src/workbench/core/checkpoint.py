@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
+from workbench.core.copies import Copies
 from workbench.core.folders import Folder
 from workbench.core.listing import Listing, Outline
 from workbench.core.text import printable
@@ -75,6 +76,7 @@ class Checkpoint:
     removals: tuple[Removal, ...] = ()
     baseline: Baseline | None = None  # set by the first edit of a model with a config
     private_keys: frozenset[str] | None = None  # of the metadata, which a save leaves behind; set by the first store
+    copies: tuple[Copies, ...] = ()  # of the tensors that several ranks hold
 
     @property
     def title(self) -> str:

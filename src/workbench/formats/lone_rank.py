@@ -9,11 +9,15 @@ from workbench.core.checkpoint import Checkpoint, Finding, Gap
 from workbench.core.errors import FormatError
 from workbench.core.folders import Folder
 from workbench.core.limits import SHARDS
+from workbench.core.listing import Listing
 from workbench.core.text import some
-from workbench.models.parallel import META_OUTPUT, meta_rank_count
+from workbench.core.tiles import Shape
+from workbench.models.parallel import META_TELLTALES, meta_rank_count
 from workbench.storage.files import File
 
 META_FILE = re.compile(r"consolidated\.(?P<rank>\d\d)(?P<suffix>\.pth?)")
+_META_NAME = re.compile(r"consolidated\.(?P<rank>\d\d)(?P<suffix>\..+)")  # also once converted to another format
+_WRAPPERS = ("", "model.", "module.", "state_dict.")
 MEGATRON_SIZES = ("args.tensor_model_parallel_size", "args.pipeline_model_parallel_size")
 ZERO_STATE = "optimizer_state_dict."
 RANK_IN_NAME = re.compile(r"(?:rank[-_]?|^consolidated\.(?=\d\d\.)|^shard-(?=\d+-model-))(?P<rank>\d{1,5})(?!\d)")
@@ -22,6 +26,12 @@ RANK_IN_NAME = re.compile(r"(?:rank[-_]?|^consolidated\.(?=\d\d\.)|^shard-(?=\d+
 def meta_params(folder: Folder | None) -> Mapping[str, Any]:
     params = (folder.read_json("params.json") if folder else None) or {}
     return inner if isinstance(inner := params.get("model"), dict) else params
+
+
+def meta_shapes(listing: Listing) -> dict[str, Shape]:
+    """The shapes that show how many ranks share a model of Meta's, by their names without a wrapper's key."""
+    found = ((name, listing.rows.get(key + name)) for key in reversed(_WRAPPERS) for name in META_TELLTALES)
+    return {name: listing.shapes[row] for name, row in found if row is not None}
 
 
 def _count(value: Any) -> int:
@@ -45,10 +55,10 @@ def numbered_like(name: str, entries: Sequence[str]) -> dict[int, str]:
 
 def lone_rank_findings(file: File, checkpoint: Checkpoint) -> list[Finding]:
     """A gap, if the file holds only a slice of its model."""
+    if (checkpoint.format == "pytorch" or _META_NAME.fullmatch(file.name)) and (found := _meta_rank(file, checkpoint)):
+        return [found]
     if checkpoint.format == "pytorch":
         metadata = checkpoint.metadata
-        if META_OUTPUT in checkpoint.listing and (found := _meta_rank(file, checkpoint)):
-            return [found]
         if (count := prod(_count(metadata.get(key)) for key in MEGATRON_SIZES)) > 1 and _is_megatron(metadata):
             return [_gap(file, f"one of {count:,} Megatron ranks", "the folder that holds mp_rank_*")]
         is_stage_3 = "ds_version" in metadata and _has_placeholders(checkpoint)
@@ -78,14 +88,19 @@ def _gap(file: File, what: str, whole: str) -> Gap:
 
 
 def _meta_rank(file: File, checkpoint: Checkpoint) -> Finding | None:
+    shapes, found = meta_shapes(checkpoint.listing), _META_NAME.fullmatch(file.name)
+    if not found and meta_rank_count(shapes, {}) is None:
+        return None
     try:
         params = meta_params(file.folder)
     except FormatError:
         params = {}  # it was not asked for
-    count = meta_rank_count(checkpoint.listing[META_OUTPUT].shape, params)
-    if not 1 < count <= SHARDS:
+    count = meta_rank_count(shapes, params)
+    if count is None and found and int(found["rank"]):
+        return _gap(file, f"named like rank {int(found['rank'])} of several", "the folder with all of them")
+    if count is None or not 1 < count <= SHARDS:
         return None
-    if (found := META_FILE.fullmatch(file.name)) and file.folder and not file.folder.remote:
+    if found and file.folder and not file.folder.remote:
         names = (f"consolidated.{rank:02}{found['suffix']}" for rank in range(count))
         entries = set(file.folder.entries())
         if missing := [name for name in names if name not in entries]:

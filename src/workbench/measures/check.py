@@ -13,6 +13,7 @@ from workbench.core.text import plural, some
 from workbench.core.tiles import Box
 from workbench.core.types import Array
 from workbench.core.verifying import Mismatch, verified
+from workbench.formats.ranks.agreement import unequal_copies
 from workbench.measures.stats import stats_columns
 
 _PARAMETER = re.compile(r"(^|[./])(weight|bias)$")
@@ -42,6 +43,7 @@ def check(checkpoint: Checkpoint, values: bool = True, executor: ExecutorLike = 
             pd.Series(columns[name]).to_numpy(np.int64, na_value=0) for name in ("zeros", "nans", "infs")
         )
         findings += [*_not_finite(listing, nans, infs, executor), *_all_zero(listing, zeros)]
+        findings += unequal_copies(checkpoint, executor)
     return findings_table(findings)
 
 
@@ -52,15 +54,18 @@ def _no_all_clear(finding: Finding) -> Finding:
 
 def _contradictions(checkpoint: Checkpoint) -> list[Finding]:
     """A selection is meant to be a part, and what a missing shard held is reported already."""
-    from workbench.models.contradictions import Fault
+    from workbench.models.contradictions import Fault, not_judged
     from workbench.models.departures import all_contradictions
 
     is_known_part = checkpoint.is_selection or checkpoint.absent or checkpoint.gaps
-    return [
+    findings = [
         Finding("error", found.subject, found.message)
         for found in all_contradictions(checkpoint)
         if not (is_known_part and found.fault is not Fault.MISMATCHED)
     ]
+    if not is_known_part and (message := not_judged(checkpoint)):
+        findings.append(Finding("note", "config", message))
+    return findings
 
 
 def zero3_placeholders(listing: Listing) -> Array:

@@ -24,6 +24,7 @@ from workbench.models.stacks import Depth, Stack, find_stacks, main_stacks, sett
 
 # In other formats, names and layouts are another framework's.
 _DESCRIBED_FORMATS = frozenset({"safetensors", "pytorch", "torch module", "memory", "npz", "gguf"})
+_FORMATS_WITH_GRAPH = ("onnx", "tflite", "torch module")  # they hold the model itself, so no tensor can be left out
 _GENERATES_TEXT = re.compile(r"(ForCausalLM|LMHeadModel)$")
 _CLASSIFIES = re.compile(r"For(Sequence|Token|Image)Classification$")
 _TASK_HEADS = ("classifier", "score")
@@ -99,6 +100,35 @@ def find_contradictions(checkpoint: Checkpoint) -> list[Contradiction]:
     return [*wrong, *model.missing_parts()]
 
 
+def not_judged(checkpoint: Checkpoint) -> str:
+    """What `find_contradictions` cannot tell of this model, with the way to find out; "" if it knows the model."""
+    config = checkpoint.config
+    if (
+        not isinstance(config.get("model_type"), str)
+        or checkpoint.format in _FORMATS_WITH_GRAPH
+        or _is_regular(checkpoint)
+    ):
+        return ""
+    if checkpoint.format == "gguf":
+        way_out = "llama.cpp names any that it misses when it loads the file."
+    elif has_loaders_config(checkpoint):
+        way_out = "wb.diagnose(store) compares each tensor with the model that transformers builds."
+    else:
+        way_out = "Load it in the program that it is for to find out."
+    return (
+        f"Not checked: whether every tensor of this {config['model_type']:.60} model is there, in the shape that its "
+        f"config gives it. {way_out}"
+    )
+
+
+def _is_regular(checkpoint: Checkpoint) -> bool:
+    """Whether the tensors that the model needs, and their shapes, are known."""
+    config, gguf = checkpoint.config, family_of(checkpoint.config).gguf
+    if checkpoint.format == "gguf" and not (gguf and gguf.is_fully_known):
+        return False
+    return has_loaders_config(checkpoint) and config["model_type"] in REGULAR_TYPES and "auto_map" not in config
+
+
 def wrong_size(name: str, shape: Shape, axis: int, size: Size) -> Contradiction:
     way_out = "Set the config to what the tensors are, with with_config()"
     if size.key and size.statement.startswith(f"{size.key}=") and shape[axis] % size.times == 0:
@@ -126,9 +156,7 @@ class _Model:
         self.stacks = find_stacks(self.listing)
         self.depths = stated_depths(self.config, self.stacks)
         self.has_own_code = "auto_map" in self.config
-        self.is_regular = self.config["model_type"] in REGULAR_TYPES and not self.has_own_code
-        if self.is_gguf:
-            self.is_regular &= bool(self.family.gguf and self.family.gguf.is_fully_known)
+        self.is_regular = _is_regular(checkpoint)
 
     @cached_property
     def examples(self) -> list[tuple[str, Shape]]:

@@ -18,7 +18,9 @@ class Cut(NamedTuple):
 WHOLE, ROWS, COLUMNS = Cut(None), Cut(0), Cut(1)
 GATED_ROWS = Cut(0, (1, 1))
 
-META_OUTPUT = "layers.0.attention.wo.weight"
+_META_QUERY, _META_OUTPUT = "layers.0.attention.wq.weight", "layers.0.attention.wo.weight"
+_META_TABLE, _META_HEAD, _META_NORM = "tok_embeddings.weight", "output.weight", "norm.weight"
+META_TELLTALES = (_META_QUERY, _META_OUTPUT, _META_TABLE, _META_HEAD, _META_NORM)  # their shapes show the ranks' count
 _FEWEST_META_KV_HEADS = 8  # of any Llama that Meta released
 _META_CUTS = (
     (re.compile(r"layers\.\d+\.(attention\.wq|feed_forward\.w[13])\.weight|output\.weight"), ROWS),
@@ -59,23 +61,43 @@ def _meta_head_size(params: Mapping[str, Any]) -> int:
     return _size(params, "head_dim") or (_size(params, "dim") // heads if heads else 0)
 
 
-def meta_rank_count(output: Shape, params: Mapping[str, Any]) -> int:
-    """How many ranks share a model of Meta's, from one rank's `wo` and the params.json, which may be empty.
+def meta_rank_count(shapes: Mapping[str, Shape], params: Mapping[str, Any]) -> int | None:
+    """How many ranks share a model of Meta's, from one rank's shapes and the params.json, which may be empty.
 
-    >>> meta_rank_count((8192, 1024), {}), meta_rank_count((4096, 2048), {"n_heads": 16, "head_dim": 128})
-    (8, 1)
+    It is None where nothing tells.
+
+    >>> meta_rank_count({_META_OUTPUT: (8192, 1024)}, {})
+    8
+    >>> meta_rank_count({_META_TABLE: (99, 8), _META_NORM: (16,)}, {})
+    2
+    >>> meta_rank_count({_META_OUTPUT: (4096, 2048)}, {"n_heads": 16, "head_dim": 128})
+    1
     """
-    if len(output) != 2 or 0 in output:
-        return 1
-    all_heads = _size(params, "n_heads") * _meta_head_size(params) or output[0]
-    return all_heads // output[1] if all_heads % output[1] == 0 else 1
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2 and 0 not in shape}
+    all_heads = _size(params, "n_heads") * _meta_head_size(params)
+    counts = []
+    if output := matrices.get(_META_OUTPUT) or matrices.get(_META_QUERY, ())[::-1]:
+        width, own_heads = output
+        counts.append(_times(own_heads, all_heads or width))
+    # Llama 1 and 2 cut the table's width, and Llama 3 its tokens. So a table of the whole width tells nothing.
+    if (table := matrices.get(_META_TABLE)) and len(norm := shapes.get(_META_NORM, ())) == 1 and table[1] < norm[0]:
+        counts.append(_times(table[1], norm[0]))
+    if table and (head := matrices.get(_META_HEAD)):
+        tokens = max(table[0], _size(params, "vocab_size"))
+        if head[0] < tokens and (table[1] < head[1] or table[0] == head[0]):  # not a classifier's head
+            counts.append(_times(head[0], tokens))
+    return max(counts, default=None)
+
+
+def _times(part: int, whole: int) -> int:
+    return whole // part if whole and whole % part == 0 else 1
 
 
 def meta_cut(name: str, shapes: Mapping[str, Shape], params: Mapping[str, Any], ranks: int) -> Cut | None:
     """The cut of a tensor in Meta's Llama, given one rank's shapes. None where it is not known."""
     shape = shapes[name]
-    if name == "tok_embeddings.weight" and len(shape) == 2 and "norm.weight" in shapes:
-        return ROWS if shape[1:] == shapes["norm.weight"] else COLUMNS  # Llama 3 cuts the tokens, 1 and 2 the width
+    if name == _META_TABLE and len(shape) == 2 and _META_NORM in shapes:
+        return ROWS if shape[1:] == shapes[_META_NORM] else COLUMNS  # Llama 3 cuts the tokens, 1 and 2 the width
     if _META_KEY_OR_VALUE.fullmatch(name) and len(shape) == 2:
         # With more ranks than key/value heads, neighbours hold the same head.
         if not _size(params, "n_kv_heads"):

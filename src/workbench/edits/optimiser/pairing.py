@@ -53,18 +53,21 @@ def pair(groups: Sequence[Sequence[Entry]], parameters: Sequence[Parameter]) -> 
 
 
 def doubts_if_sorted(groups: Sequence[Sequence[Entry]], parameters: Sequence[Parameter], found: Pairing) -> list[Doubt]:
-    """The entries that get another name if each group was sorted by name, where that fits too.
-
-    Trainers that collect their decay groups in sets sort them. One group, or one for each parameter, comes from no set.
-    """
+    """The entries that may get another name if the trainer sorted the parameters by name, where that fits too."""
     entries = [entry for group in groups for entry in group]
-    if not 1 < sum(map(bool, groups)) < len(entries):
-        return []
+    if len(groups) == len(entries):  # a group for each parameter would fit in any order, so they count as one list
+        groups = [entries]
     other = pair(groups, sorted(parameters, key=lambda parameter: parameter.name))
-    if other.doubts:
+    if not other.fits:
         return []
-    both = ((entry, [found.names[entry.path], other.names[entry.path]]) for entry in entries if entry.slots)
-    return [Doubt(entry, names) for entry, names in both if names[0] != names[1]]
+    if_sorted = {path: [name] for path, name in other.names.items()}
+    if_sorted |= {doubt.entry.path: doubt.names for doubt in other.doubts}
+    doubts = []
+    for entry in (entry for entry in entries if entry.slots):
+        name = found.names[entry.path]
+        if rivals := [rival for rival in if_sorted[entry.path] if rival != name]:
+            doubts.append(Doubt(entry, [name, rivals[0]]))
+    return doubts
 
 
 def pair_by_shape(groups: Sequence[Sequence[Entry]], parameters: Sequence[Parameter]) -> Pairing:

@@ -12,6 +12,7 @@ from workbench.core.text import some
 from workbench.formats import files, registry
 from workbench.formats.lone_rank import numbered_like
 from workbench.formats.model_folder import candidates_in
+from workbench.formats.ranks.agreement import with_copies
 from workbench.formats.ranks.files import Rank, findings_of
 from workbench.formats.ranks.slices import Axes, join_slices, no_known_cut
 from workbench.storage.files import File
@@ -72,5 +73,7 @@ def _check_none_missing(numbered: Mapping[int, str], first: int = 0) -> None:
 def _joined(given: Sequence[File], axes: Axes) -> Checkpoint:
     parts = [files.read_file(file) for file in given]
     ranks = [Rank(file.source.name, part) for file, part in zip(given, parts, strict=True)]
-    listing = Listing.of(join_slices(ranks, no_known_cut, axes), f"{len(ranks)} ranks")
-    return Checkpoint(listing, parts[0].format, parts[0].metadata, findings=findings_of(ranks), folder=parts[0].folder)
+    arrays, copies = join_slices(ranks, no_known_cut, axes)
+    listing, first = Listing.of(arrays, f"{len(ranks)} ranks"), parts[0]
+    joined = Checkpoint(listing, first.format, first.metadata, findings=findings_of(ranks), folder=first.folder)
+    return with_copies(joined, copies)

@@ -8,6 +8,7 @@ from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import FormatError, LimitError, NotFoundError
 from workbench.core.folders import Folder, read_text
 from workbench.core.parallel import in_parallel
+from workbench.core.sources import reading
 from workbench.formats.files import read_file
 from workbench.storage.files import STANDARD_STEMS, File, stem_of
 
@@ -75,13 +76,21 @@ def stated_count(metadata: Mapping[str, Any], key: str) -> int:
 
 def check_one_save(ranks: Sequence[Rank], key: str) -> None:
     """Ranks from different steps fit together, and make a model that never was."""
-    steps = {repr(rank.checkpoint.metadata.get(key)): rank.file for rank in ranks if rank.checkpoint}
+    steps = {repr(_counter(rank.checkpoint, key)): rank.file for rank in ranks if rank.checkpoint}
     if len(steps) > 1:
         (step, file), (other_step, other_file), *_ = steps.items()
         raise FormatError(
             f"{file} has {key} {step:.40}, but {other_file} has {other_step:.40}, so they come from different saves. "
             "Copy the whole checkpoint again."
         )
+
+
+def _counter(checkpoint: Checkpoint, key: str) -> Any:
+    """torch's optimisers count their steps in a tensor, and others in a plain number."""
+    if key in checkpoint.listing and (array := checkpoint.listing[key]).size == 1 and not array.why_unreadable:
+        with reading():
+            return array.values().item()
+    return checkpoint.metadata.get(key)
 
 
 def has_joined_weights(entries: Sequence[str]) -> bool:

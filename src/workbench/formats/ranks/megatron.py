@@ -9,11 +9,13 @@ from typing import Any
 
 from workbench.core.arrays import LazyArray
 from workbench.core.checkpoint import Checkpoint, Finding
+from workbench.core.copies import Copies
 from workbench.core.errors import FormatError, NotFoundError
 from workbench.core.folders import Folder
 from workbench.core.listing import Listing
 from workbench.core.text import some
 from workbench.formats.lone_rank import MEGATRON_SIZES
+from workbench.formats.ranks.agreement import with_copies
 from workbench.formats.ranks.files import (
     Rank,
     RankFiles,
@@ -23,7 +25,7 @@ from workbench.formats.ranks.files import (
     latest_step,
     stated_count,
 )
-from workbench.formats.ranks.slices import NO_AXES, Axes, join_slices
+from workbench.formats.ranks.slices import NO_AXES, Axes, Joined, join_slices
 from workbench.models.parallel import megatron_cut
 
 _RANK_FOLDER = re.compile(r"mp_rank_(?P<tensor>\d{2,4})(_(?P<stage>\d{3})(_\d{3})?)?/")
@@ -31,6 +33,7 @@ _FILES = ("model_optim_rng.pt", "model_rng.pt")
 _POINTER = "latest_checkpointed_iteration.txt"
 _CHUNK = re.compile(r"model\d{0,4}\.")  # an interleaved pipeline gives each stage several: model0, model1
 _LAYER = re.compile(r"(?P<stack>(.*?\.)??layers\.)(?P<number>\d{1,6})(?P<rest>\..*)")
+_TOKEN_TABLE = re.compile(r"model\d{0,4}\.(.*\.)?word_embeddings\.weight")
 _KEPT_METADATA = ("args.", "iteration", "checkpoint_version")
 
 
@@ -73,8 +76,10 @@ def read_folder(folder: Folder, axes: Axes = NO_AXES) -> Checkpoint:
         for number, ranks in enumerate(stages)
     ]
     metadata = {key: value for key, value in first.metadata.items() if key.startswith(_KEPT_METADATA)}
-    listing = Listing.of(_in_sequence(chunks, folder), f"mp_rank_*/{file}")
-    return Checkpoint(listing, "megatron", metadata, findings=(*files.findings(), *_notes(first, file)))
+    arrays, copies = _in_sequence(chunks, folder)
+    listing = Listing.of(arrays, f"mp_rank_*/{file}")
+    joined = Checkpoint(listing, "megatron", metadata, findings=(*files.findings(), *_notes(first, file)))
+    return with_copies(joined, [*copies, *_tied_tables(stages, first.metadata)])
 
 
 def _file_names(
@@ -99,39 +104,60 @@ def _file_names(
     return [[name + file for name in stage] for stage in names]
 
 
+def _tied_heads(metadata: Mapping[str, Any], stage: int) -> list[str]:
+    """The last stage keeps its own copy of a tied token table, which the whole model does not have."""
+    names = ["word_embeddings_for_head.weight"]
+    if stage > 0 and metadata.get("args.untie_embeddings_and_output_weights") is False:
+        names.append("output_layer.weight")
+    return names
+
+
+def _tied_tables(stages: Sequence[Sequence[Rank]], metadata: Mapping[str, Any]) -> list[Copies]:
+    """Each slice of the token table with that copy of it: all that the first and the last stage have in common."""
+    copies, heads = [], _tied_heads(metadata, len(stages) - 1)
+    for first, last in zip(stages[0], stages[-1], strict=True):
+        if not (first.checkpoint and last.checkpoint):
+            continue
+        start, end = first.checkpoint.listing, last.checkpoint.listing
+        table = next(filter(_TOKEN_TABLE.fullmatch, start.rows), None)
+        head = next((name for name in end.rows if name.partition(".")[2] in heads), None)
+        if table and head:
+            copies += Copies.of(table.partition(".")[2], {first.file: start[table], last.file: end[head]})
+    return copies
+
+
 def _weights(rank: Rank, prefix: str, metadata: Mapping[str, Any], stage: int) -> Rank:
     """A rank with only the weights of one chunk, under the names that they have in the model."""
     if rank.checkpoint is None:
         return rank
-    # The last stage keeps its own copy of a tied token table, which the whole model does not have.
-    copies = ["word_embeddings_for_head.weight"]
-    if stage > 0 and metadata.get("args.untie_embeddings_and_output_weights") is False:
-        copies.append("output_layer.weight")
-    listing = rank.checkpoint.listing
+    listing, copies = rank.checkpoint.listing, _tied_heads(metadata, stage)
     names = {name.removeprefix(prefix): row for name, row in listing.rows.items() if name.startswith(prefix)}
     kept = {name: row for name, row in names.items() if name not in copies and "._extra_state" not in name}
     return rank._replace(checkpoint=replace(rank.checkpoint, listing=listing.take(list(kept.values())).renamed(kept)))
 
 
-def _in_sequence(chunks: Sequence[Mapping[str, LazyArray]], folder: Folder) -> dict[str, LazyArray]:
+def _in_sequence(chunks: Sequence[Joined], folder: Folder) -> Joined:
     """The chunks as one model. Each counts its layers from 0, so they are numbered on from the chunk before."""
     arrays: dict[str, LazyArray] = {}
     depths: Counter[str] = Counter()  # by stack
-    for chunk in chunks:
+    copies = []
+    for chunk, its_copies in chunks:
         layers = {name: found for name in chunk if (found := _LAYER.fullmatch(name))}
         offsets = {found["stack"]: depths[found["stack"]] for found in layers.values() if int(found["number"]) == 0}
+        new_names = {}
         for name, array in chunk.items():
             if found := layers.get(name):
                 number = int(found["number"]) + offsets.get(found["stack"], 0)
                 depths[found["stack"]] = max(depths[found["stack"]], number + 1)
-                name = f"{found['stack']}{number}{found['rest']}"
+                name = new_names[found.string] = f"{found['stack']}{number}{found['rest']}"
             if name in arrays and "embedding." not in name:  # a decoder's first stage has the encoder's tables too
                 raise FormatError(
                     f"Several pipeline stages in {folder.name} hold {name!r:.200}, and nothing records how they "
                     "follow each other. Open one rank's file to see what it holds."
                 )
             arrays.setdefault(name, array)
-    return arrays
+        copies += [each._replace(name=new_names.get(each.name, each.name)) for each in its_copies]
+    return Joined(arrays, copies)
 
 
 def _notes(first: Checkpoint, file: str) -> list[Finding]:

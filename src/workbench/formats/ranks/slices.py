@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.core import layout
 from workbench.core.arrays import LazyArray, UnreadableArray
+from workbench.core.copies import Copies
 from workbench.core.errors import ArgumentError, FormatError
 from workbench.core.listing import Listing
 from workbench.core.text import plural, shape_text, some
@@ -23,6 +24,11 @@ HOW_TO_GIVE_AXES = (
     "0 for a slice of the rows, 1 for the columns, None for a whole copy on every rank, or (0, 2) for rows that hold "
     "two things end to end, such as gate and up"
 )
+
+
+class Joined(NamedTuple):
+    arrays: dict[str, LazyArray]
+    copies: list[Copies]  # what several ranks hold alike, and is read from the first
 
 
 def no_known_cut(name: str, shapes: Mapping[str, Shape]) -> None:
@@ -65,26 +71,30 @@ def _cuts(listing: Listing, known: KnownCut, axes: Axes, ranks: int) -> dict[str
     return cuts
 
 
-def join_slices(ranks: Sequence[Rank], known: KnownCut, axes: Axes) -> dict[str, LazyArray]:
+def join_slices(ranks: Sequence[Rank], known: KnownCut, axes: Axes) -> Joined:
     """Each tensor from its slices. At least one of the ranks must have been read."""
     listings = {rank.file: rank.checkpoint.listing for rank in ranks if rank.checkpoint}
     first_file, first = next(iter(listings.items()))
     if len(ranks) == 1:
-        return {name: first.array(row) for name, row in first.rows.items()}
+        return Joined({name: first.array(row) for name, row in first.rows.items()}, [])
     for file, listing in listings.items():
         if odd := sorted(listing.rows.keys() ^ first.rows.keys()):
             raise FormatError(
                 f"{first_file} and {file} should hold slices of the same tensors, but only one has {some(odd, 3)}. "
                 "Put only the ranks of one save together, or open one file to see what it holds."
             )
-    cuts, joined = _cuts(first, known, axes, len(ranks)), {}
+    cuts, joined, copies = _cuts(first, known, axes, len(ranks)), {}, []
+    asked = {first.names[row] for pattern in axes for row in patterns.find(first, pattern, shell=True)}
     for name, row in first.rows.items():
         like = first.array(row)
         if cuts[name].axis is None:
-            _check_copies(name, listings)
-            copies = (listing[name] for listing in listings.values())
-            joined[name] = next((copy for copy in copies if not copy.why_unreadable), like)
+            _require_one_shape(name, listings, "the same", "Give its axis in axes=.")
+            by_file = {file: listing[name] for file, listing in listings.items()}
+            joined[name] = next((copy for copy in by_file.values() if not copy.why_unreadable), like)
+            copies += Copies.of(name, by_file)
             continue
+        if name not in asked:  # the known trainers cut evenly
+            _require_one_shape(name, listings, "an equal slice of", "Put only the ranks of one model together.")
         slices = [
             listings[rank.file][name] if rank.checkpoint else UnreadableArray(like.shape, like.dtype, rank.why_lost)
             for rank in ranks
@@ -93,14 +103,18 @@ def join_slices(ranks: Sequence[Rank], known: KnownCut, axes: Axes) -> dict[str,
             joined[name] = _joined(slices, cuts[name])
         except ArgumentError as error:
             raise ArgumentError(f"The ranks' slices of {name!r:.200} cannot be joined. {error}") from None
-    return joined
+        if (count := cuts[name].copies) > 1:
+            held = [(rank.file, array) for rank, array in zip(ranks, slices, strict=True)]
+            for start in range(0, len(held), count):
+                copies += Copies.of(name, dict(held[start : start + count]))
+    return Joined(joined, copies)
 
 
-def _check_copies(name: str, listings: Mapping[str, Listing]) -> None:
+def _require_one_shape(name: str, listings: Mapping[str, Listing], what: str, way_out: str) -> None:
     shapes = {listing.shapes[listing.rows[name]]: file for file, listing in listings.items()}
     if len(shapes) > 1:
         found = some(f"{shape_text(shape)} in {file}" for shape, file in shapes.items())
-        raise FormatError(f"Every rank should hold the same {name!r:.200}, but it is {found}. Give its axis in axes=.")
+        raise FormatError(f"Every rank should hold {what} {name!r:.200}, but it is {found}. {way_out}")
 
 
 def _joined(slices: Sequence[LazyArray], cut: Cut) -> LazyArray:

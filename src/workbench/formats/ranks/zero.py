@@ -20,6 +20,7 @@ from workbench.core.text import some
 from workbench.core.tiles import Shape
 from workbench.formats.lone_rank import ZERO_STATE, zero_rank_count
 from workbench.formats.ranks import flat
+from workbench.formats.ranks.agreement import with_copies
 from workbench.formats.ranks.files import (
     Rank,
     RankFiles,
@@ -29,7 +30,7 @@ from workbench.formats.ranks.files import (
     latest_step,
     stated_count,
 )
-from workbench.formats.ranks.slices import NO_AXES, Axes, join_slices, no_known_cut
+from workbench.formats.ranks.slices import NO_AXES, Axes, Joined, join_slices, no_known_cut
 
 _FILE = re.compile(r"(?P<prefix>(bf16_)?zero_pp_rank_)\d+_mp_rank_(?P<tensor>\d{2,4})_(?P<kind>optim|model)_states\.pt")
 _OTHER_LAYOUTS = re.compile(r"layer_\d+.*model_states\.pt|exp(ert|p_rank)_\d+.*\.pt")
@@ -62,7 +63,7 @@ def read_folder(folder: Folder, axes: Axes = NO_AXES) -> Checkpoint:
     width = max(stated_count(first.model.metadata, "mp_world_size"), *(int(found["tensor"]) + 1 for found in present))
     replicas = [first, *(_Replica(files, present, rank) for rank in range(1, checked_count(width, folder)))]
 
-    arrays = _across(replicas, [replica.weights() for replica in replicas], axes)
+    arrays, copies = _across(replicas, [replica.weights() for replica in replicas], axes)
     ties = {}
     for name, original in _under(first.model.metadata, "shared_params.").items():
         if isinstance(original, str) and original in arrays:
@@ -76,7 +77,8 @@ def read_folder(folder: Folder, axes: Axes = NO_AXES) -> Checkpoint:
     metadata = {key: value for key, value in first.model.metadata.items() if not key.startswith(_BOOKKEEPING)}
     listing = Listing.of(arrays, "*_states.pt", ties)
     extra = ZeroOptimiser(tuple(replicas), dict(axes))
-    return Checkpoint(listing, "deepspeed zero", metadata, findings=findings, absent=absent, extra=extra)
+    joined = Checkpoint(listing, "deepspeed zero", metadata, findings=findings, absent=absent, extra=extra)
+    return with_copies(joined, copies)
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,11 @@ class ZeroOptimiser:
         arrays: dict[str, LazyArray] = {}
         for slot in self.replicas[0].slot_names():
             joined = _across(self.replicas, [replica.slot(slot) for replica in self.replicas], self.axes)
-            arrays |= {f"{name}.{slot}": array for name, array in joined.items()}
+            arrays |= {f"{name}.{slot}": array for name, array in joined.arrays.items()}
         return Listing.of(arrays, "*_optim_states.pt")
 
 
-def _across(replicas: Sequence["_Replica"], arrays: Sequence[dict[str, LazyArray]], axes: Axes) -> dict[str, LazyArray]:
+def _across(replicas: Sequence["_Replica"], arrays: Sequence[dict[str, LazyArray]], axes: Axes) -> Joined:
     """Join what each tensor-parallel rank has. DeepSpeed leaves that cutting to the model's own code."""
     parts = [Checkpoint(Listing.of(each), "deepspeed zero") for each in arrays]
     ranks = [Rank(replica.model_files[0], part) for replica, part in zip(replicas, parts, strict=True)]
@@ -126,6 +128,7 @@ class _Replica:
                 f"files of one save in {self._where}."
             )
         self._ranks = files.read(names)
+        check_one_save(self._ranks, f"{_SLOTS[self.is_stage_3]}0.step")
         self.model_files = [f"{ending}_model_states.pt"]
         if self.is_stage_3:
             self.model_files = [f"zero_pp_rank_{rank}_{ending}_model_states.pt" for rank in range(count)]
