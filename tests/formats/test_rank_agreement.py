@@ -112,6 +112,12 @@ def test_a_lone_rank_is_known_by_its_shapes(tmp_path, shapes, file):
         assert_is_no_model(damaged(source, "one of 2 ranks, and its folder lacks consolidated.01"), tmp_path / "out")
 
 
+def test_a_narrow_token_table_beside_whole_attention_is_no_slice(tmp_path):
+    shapes = {"tok_embeddings.weight": (16, 4), "norm.weight": (8,), "layers.0.attention.wo.weight": (8, 8)}
+    wb.open({name: np.ones(shape) for name, shape in shapes.items()}).save(tmp_path / "factored.pt")
+    assert wb.open(tmp_path / "factored.pt").check().empty
+
+
 def test_a_later_rank_is_known_by_its_name_and_a_whole_model_passes(tmp_path):
     shapes = {"tok_embeddings.weight": (16, 8), "output.weight": (2, 8), "norm.weight": (8,)}  # a classifier
     store = wb.open({name: np.ones(shape) for name, shape in shapes.items()})

@@ -78,7 +78,9 @@ def meta_rank_count(shapes: Mapping[str, Shape], params: Mapping[str, Any]) -> i
     counts = []
     if output := matrices.get(_META_OUTPUT) or matrices.get(_META_QUERY, ())[::-1]:
         width, own_heads = output
-        counts.append(_times(own_heads, all_heads or width))
+        if (all_heads or width) % own_heads == 0:
+            return (all_heads or width) // own_heads
+        counts.append(1)  # its heads do not make up its width, so only the token table can show a cut
     # Llama 1 and 2 cut the table's width, and Llama 3 its tokens. So a table of the whole width tells nothing.
     if (table := matrices.get(_META_TABLE)) and len(norm := shapes.get(_META_NORM, ())) == 1 and table[1] < norm[0]:
         counts.append(_times(table[1], norm[0]))
