@@ -1,15 +1,21 @@
-"""How time grows with the input, and what a cluster costs."""
+"""How time grows with the input, how much of it Python takes, and what a cluster costs."""
+
+import statistics
+import time
+from unittest import mock
 
 import numpy as np
 from safetensors.numpy import save_file
 
 import workbench as wb
-from benchmarks.harness import Case
-from benchmarks.inputs import Inputs
+from benchmarks.harness import Case, Verdict
+from benchmarks.inputs import TOKEN_TABLE, Inputs, random_values
 from benchmarks.targets import at_most_times
+from workbench.compare import distances
 from workbench.core.arrays import zeros
 from workbench.core.dtypes import UINT8
 from workbench.core.scan import Job, scan
+from workbench.measures import stats
 
 
 def growth_case(inputs, title, make_file, job):
@@ -46,6 +52,56 @@ def time_name_length(inputs):
 
     title = "Ten times the name length: display 10,000 names of 1,000 characters"
     return growth_case(inputs, title, long_names, lambda store: store._repr_html_())
+
+
+def share_outside(module, kernel_name):
+    """A bound on the share of a job's CPU time under the GIL: all that is not spent in its kernel, which has none."""
+
+    def share(case):
+        kernel, inside = getattr(module, kernel_name), []
+
+        def timed(*arguments):
+            started = time.thread_time()
+            kernel(*arguments)
+            inside.append(time.thread_time() - started)
+
+        with mock.patch.object(module, kernel_name, timed):
+            started = time.process_time()
+            case.ours()
+            return 1 - sum(inside) / (time.process_time() - started)
+
+    def judge(case, times):
+        found = statistics.median(share(case) for _ in range(5))
+        return Verdict(f"{found:.1%} of CPU time in Python, of 3%", found < 0.03)
+
+    return judge
+
+
+def large_model(inputs, seed):
+    """4.1 GB of bfloat16, in as many tensors as a language model of that size has."""
+
+    def write(path):
+        width, inner = inputs.scaled(2048), 8192
+        shapes = {f"self_attn.{letter}_proj": (2048, width) for letter in "qkvo"}
+        shapes |= {f"mlp.{part}_proj": (inner, width) for part in ("gate", "up", "down")}
+        shapes |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+        block = {name: random_values(shape, "bfloat16", seed) for name, shape in shapes.items()}
+        arrays = {f"model.layers.{n}.{name}.weight": values for n in range(28) for name, values in block.items()}
+        save_file(arrays | {TOKEN_TABLE: random_values((83_000, width), "bfloat16", seed)}, path)
+
+    return inputs.made(f"large-model-{seed}.safetensors", write)
+
+
+def time_gil_stats(inputs):
+    path = large_model(inputs, 0)
+    target = share_outside(stats, "_stats_in_file")
+    return Case("Statistics, 4.1 GB in 253 tensors", lambda: wb.open(path).stats(), targets=[target], reads=[path])
+
+
+def time_gil_diff(inputs):
+    paths = large_model(inputs, 0), large_model(inputs, 1)
+    target = share_outside(distances, "_gaps_in_files")
+    return Case("Diff of two such models", lambda: wb.diff(*paths).table, targets=[target], reads=paths)
 
 
 def do_nothing(job, box):

@@ -22,7 +22,7 @@ from safetensors.numpy import save_file
 
 import workbench as wb
 from tests.server import serve
-from workbench.core import scan, sources
+from workbench.core import file_scan, scan, sources
 from workbench.core.arrays import MemoryArray
 
 ARRAYS = {
@@ -71,15 +71,19 @@ def nothing_left_behind():
 
 
 def in_mid_scan(monkeypatch, action):
-    """Do something once, just before the third large read."""
-    read, countdown = sources._read_at, iter(range(2, -(10**6), -1))
+    """Do something once, just before the third large read, or the third call of a kernel that reads for itself."""
+    read, scan_piece, countdown = sources._read_at, file_scan._scan_piece, iter(range(2, -(10**6), -1))
 
     def read_and_act(file, buffer, offset):
         if len(buffer) > 100_000 and next(countdown) == 0:
             action()
         return read(file, buffer, offset)
 
+    def scan_and_act(kernel, record, piece):
+        return scan_piece(lambda *given: (next(countdown) == 0 and action(), kernel(*given)), record, piece)
+
     monkeypatch.setattr(sources, "_read_at", read_and_act)
+    monkeypatch.setattr(file_scan, "_scan_piece", scan_and_act)
 
 
 def overwrite(path):

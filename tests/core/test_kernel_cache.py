@@ -60,6 +60,15 @@ def edit(path, old, new):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def test_a_changed_plain_function_that_another_file_compiles_recompiles_the_kernel(package):
+    (package / "plain.py").write_text("def double(x):\n    return x * 2\n")
+    edit(package / "inner.py", "@kernel\ndef scale(x):\n    return x * 2", "scale = kernel(plain.double)")
+    edit(package / "inner.py", "import kernel", "import kernel\nfrom toy_kernels import plain")
+    assert run_afresh() == (121, False)
+    edit(package / "plain.py", "x * 2", "x * 3")
+    assert run_afresh() == (131, False)
+
+
 def test_a_changed_helper_or_constant_recompiles_the_kernel(package):
     assert run_afresh() == (121, False)
     edit(package / "inner.py", "x * 2", "x * 3")

@@ -14,6 +14,7 @@ from workbench.compare.gaps import GAPS, Gaps, Tolerance, merge_gaps
 from workbench.compare.gpu_diff import gpu_gaps
 from workbench.core.arrays import LazyArray, MappedArray, MemoryArray
 from workbench.core.dtypes import EXACT_IN_FLOAT64, FLOAT32, FLOAT64, DType
+from workbench.core.file_scan import Reduction, scan_in_files
 from workbench.core.listing import Listing
 from workbench.core.packs import Pack, find_packs, scan_packed
 from workbench.core.row_scan import scan_rows
@@ -115,18 +116,28 @@ def worst_first(table: pd.DataFrame) -> pd.DataFrame:
 
 def _measure(a: Listing, b: Listing, tolerance: Tolerance, executor: ExecutorLike) -> Array:
     """The gaps of listings with the same shapes, row by row."""
-    on_gpus = gpu_gaps(a, b, np.arange(len(a)), tolerance)
-    packs, singles = find_packs([a, b], np.delete(np.arange(len(a)), list(on_gpus)))
+    every_row = np.arange(len(a))
+    done = gpu_gaps(a, b, every_row, tolerance)
+    if not any(tolerance):
+        in_files = Reduction(_gaps_in_files, Gaps, GAPS, merge_gaps, "Comparing")
+        done |= scan_in_files([a, b], np.delete(every_row, list(done)), in_files, executor)
+    packs, singles = find_packs([a, b], np.delete(every_row, list(done)))
     pairs = {row: (a.array(row), b.array(row)) for row in singles}
     jobs = {row: Job(pair, tile=block_tile(pair, LARGE_BLOCK_BYTES)) for row, pair in pairs.items()}
     pack_gaps, piece_gaps = partial(_pack_gaps, tolerance), partial(_piece_gaps, tolerance)
     gaps = np.zeros(len(a), GAPS)
-    gaps[list(on_gpus)] = list(on_gpus.values())
+    gaps[list(done)] = list(done.values())
     for rows, found in scan_packed(
         packs, pack_gaps, jobs, piece_gaps, merge_gaps, executor=executor, label="Comparing"
     ):
         gaps[rows] = found
     return gaps
+
+
+def _gaps_in_files(*arguments: Any) -> None:
+    from workbench.compare.kernels import quick_diff_in_files
+
+    quick_diff_in_files(*arguments)
 
 
 def _pack_gaps(tolerance: Tolerance, pack: Pack) -> Array:

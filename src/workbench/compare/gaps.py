@@ -28,6 +28,7 @@ class Tolerance(NamedTuple):
 
 
 def merge_gaps(first: Gaps, second: Gaps) -> Gaps:
+    """The gaps of two sets of values together. Kernels compile it too."""
     norm_a, norm_b = math.hypot(first.norm_a, second.norm_a), math.hypot(first.norm_b, second.norm_b)
     cosine = 0.0
     if norm_a and norm_b:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench.compare.gaps import GAPS, merge_gaps
+from workbench.core.file_kernels import Place, blocks_between, read_block
 from workbench.core.simd import is_bfloat16, kernel, to_float
 from workbench.core.types import Array
 from workbench.core.vectors import (
@@ -30,6 +32,8 @@ _RUN, _PART = 1024, 256  # summed in float32, as in the statistics
 _MOST_IMBALANCE = 9  # between the two sides' sums of squares
 _SMALLEST, _LARGEST = 1e-24, 1e36  # sums of squares that float32 keeps well
 PENDING = -1  # in `differing`, marks a segment that is left to `careful_diff`
+
+_merged = kernel(merge_gaps)
 
 
 @kernel
@@ -91,6 +95,26 @@ def quick_diff(a: Array, b: Array, starts_a: Array, starts_b: Array, counts: Arr
             result.differing = PENDING
             pending += 1
     return pending
+
+
+@kernel
+def quick_diff_in_files(
+    starts: Array, first: int, stop: int, totals: Array, failed: Array, place_a: Place, place_b: Place
+) -> None:
+    """For a `file_scan.Reduction`."""
+    a, b, zero, count, found = place_a[2], place_b[2], np.empty(1, np.int64), np.empty(1, np.int64), np.empty(1, GAPS)
+    blocks, zero[0] = blocks_between(starts, first, stop, a.size), 0
+    for block in range(len(blocks)):
+        tensor, at, count[0] = blocks[block, 0], blocks[block, 1], blocks[block, 2]
+        if failed[tensor]:
+            continue
+        is_read = read_block(place_a, tensor, at, count[0]) and read_block(place_b, tensor, at, count[0])
+        if is_read and not quick_diff(a, b, zero, zero, count, found):
+            total = totals[tensor]
+            both = _merged(total, found[0])
+            total.differing, total.max_abs, total.norm_a, total.norm_b, total.norm_gap, total.cosine = both
+        else:
+            failed[tensor] = True
 
 
 @kernel

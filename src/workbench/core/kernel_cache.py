@@ -36,7 +36,8 @@ def _fingerprint(module_names: list[str]) -> bytes:
             for constant in _constants(value):
                 digest.update(constant)
             origin = _origin(value)
-            if origin not in pending and _package(origin) in own_packages and _uses_compiler(origin):
+            is_ours = origin not in pending and _package(origin) in own_packages
+            if is_ours and (_package(type(value).__module__) in _COMPILER_PACKAGES or _uses_compiler(origin)):
                 pending.append(origin)
     return digest.digest()
 

@@ -17,7 +17,7 @@ from workbench.core.scan import BLOCK_BYTES, MOST_THREADS, ExecutorLike, Job, Pi
 from workbench.core.stored import StoredArray
 from workbench.core.types import Array
 
-_LARGEST_PACKED = BLOCK_BYTES // 4  # bytes of one tensor
+LARGEST_PACKED = BLOCK_BYTES // 4  # bytes of one tensor
 _WIDEST_GAP = 256 << 10  # bytes between the tensors of a pack; past this, reading them costs more than another job
 _NO_PACK = -1
 
@@ -109,7 +109,7 @@ def _run_kernel(pack_kernel: Callable[[Pack], Any], piece_kernel: Callable[[Piec
 def _pack_numbers(listing: Listing, rows: Array, groups: Array) -> Array:
     """For each of `rows`, a number that it shares with the tensors of its dtype and group that lie near it."""
     numbers = np.full(len(rows), _NO_PACK)
-    is_small = ~listing.is_lazy[rows] & (listing.nbytes[rows] <= _LARGEST_PACKED) & (listing.params[rows] > 0)
+    is_small = ~listing.is_lazy[rows] & (listing.nbytes[rows] <= LARGEST_PACKED) & (listing.params[rows] > 0)
     small = np.flatnonzero(is_small)
     for dtype, same_dtype in group_rows(listing.dtypes[rows[small]]):
         if dtype.kind != "block" and dtype.block_values > 1:  # a tensor may end in mid-byte

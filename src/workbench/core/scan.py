@@ -31,7 +31,8 @@ BLOCK_BYTES = 2 << 20  # smaller blocks fit a nearer cache, but lose more to Pyt
 REMOTE_BLOCK_BYTES = 4 << 20
 # For kernels that keep up with reading: with half as many blocks they hold the GIL half as long.
 LARGE_BLOCK_BYTES = 4 << 20
-_SMALLEST_TASK, _USUAL_TASK = 4 << 20, 64 << 20
+# Starting a task holds the GIL for about 0.1 ms. Progress moves only as tasks end, so slow sources get smaller ones.
+_SMALLEST_TASK, _USUAL_TASK, _REMOTE_TASK = 4 << 20, 128 << 20, 64 << 20
 _MOST_TASKS = 2000  # few enough for a cluster's scheduler
 _JOB_BYTES = 64 << 10  # the cost of starting a job, as bytes that could be scanned meanwhile
 MOST_THREADS = 16  # beyond this the GIL is the limit, and memory would pass its bound
@@ -155,7 +156,8 @@ def scan_pieces(
     total = sum(sizes)
     in_order = [any(source.sequential for source in found) for found in sources]
     work = total + _JOB_BYTES * len(jobs)
-    task_bytes = max(_SMALLEST_TASK, min(work // (2 * most_threads), _USUAL_TASK), work // _MOST_TASKS)
+    usual = _REMOTE_TASK if remote else _USUAL_TASK
+    task_bytes = max(_SMALLEST_TASK, min(work // (2 * most_threads), usual), work // _MOST_TASKS)
     runs = noted_runs.get()
 
     def tasks() -> Iterator[_Task[Partial]]:

@@ -159,18 +159,23 @@ class FileSource(ByteSource):
         if _stamp(os.fstat(file.fileno())) != self._stamp:
             raise changed(self.name)
 
+    def _open(self, files: dict["FileSource", io.FileIO]) -> io.FileIO:
+        if len(files) >= _OPEN_FILES_PER_THREAD:
+            _close(files)
+        try:
+            file = files[self] = io.FileIO(self.name)
+        except OSError as error:
+            raise self._cannot_read(error) from error
+        self._verify(file)
+        return file
+
     def _fill(self, offset: int, buffer: memoryview) -> None:
         files = _burst.files
         if files is None:
             with reading():
                 return self._fill(offset, buffer)
         try:
-            file = files.get(self)
-            if file is None:
-                if len(files) >= _OPEN_FILES_PER_THREAD:
-                    _close(files)
-                file = files[self] = io.FileIO(self.name)
-                self._verify(file)
+            file = files.get(self) or self._open(files)
             while buffer:
                 count = _read_at(file, buffer, offset)
                 if not count:
@@ -201,6 +206,15 @@ class _Burst(threading.local):
 
 
 _burst = _Burst()
+
+
+def descriptors(sources: Sequence[FileSource]) -> list[int]:
+    """Inside `reading()`, the descriptors of a few files. They last until this thread reads any other."""
+    files = _burst.files
+    assert files is not None
+    if len(files.keys() | sources) > _OPEN_FILES_PER_THREAD:  # or opening one would close the others
+        _close(files)
+    return [(files.get(source) or source._open(files)).fileno() for source in sources]
 
 
 def pause(seconds: float) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench.core.simd import kernel, to_float
 from workbench.core.types import Array
-from workbench.measures.stats_kernels import PENDING
+from workbench.measures.stats_kernels import PENDING, merge_record
 
 _ROWS_AT_ONCE = 4  # the running totals are loaded and stored once for this many rows
 
@@ -50,17 +50,4 @@ def column_stats(data: Array, out: Array) -> None:
 def merge_into(totals: Array, places: Array, parts: Array) -> None:
     """`totals[places[i]] = merge_moments(totals[places[i]], parts[i])` for each part."""
     for i in range(parts.size):
-        total, part = totals[places[i]], parts[i]
-        total.zeros, total.nans, total.infs = total.zeros + part.zeros, total.nans + part.nans, total.infs + part.infs
-        if not total.finite:
-            total.finite, total.mean, total.std = part.finite, part.mean, part.std
-            total.min, total.max = part.min, part.max
-        elif part.finite:
-            finite = total.finite + part.finite
-            share, half_gap = part.finite / finite, part.mean / 2 - total.mean / 2
-            old_root, new_root = math.sqrt(total.finite / finite), math.sqrt(share)
-            within = math.hypot(total.std * old_root, part.std * new_root)
-            total.finite, total.std = finite, math.hypot(within, half_gap * (2 * old_root * new_root))
-            total.mean = total.mean + half_gap * share + half_gap * share
-            total.min = part.min if part.min < total.min else total.min
-            total.max = part.max if part.max > total.max else total.max
+        merge_record(totals[places[i]], parts[i])

@@ -23,14 +23,15 @@ MOMENTS = np.dtype(list(Moments.__annotations__.items()))  # the same fields, fo
 
 
 def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of two sets of values together. Nothing is squared, so no float64 overflows."""
+    """The moments of two sets of values together; kernels compile it too. Nothing is squared, so nothing overflows."""
     zeros, nans, infs = a.zeros + b.zeros, a.nans + b.nans, a.infs + b.infs
     if not (a.finite and b.finite):
-        return (a if a.finite else b)._replace(zeros=zeros, nans=nans, infs=infs)
+        kept = a if a.finite else b
+        return Moments(kept.finite, kept.mean, kept.std, kept.min, kept.max, zeros, nans, infs)
     finite = a.finite + b.finite
     share_a, share_b = a.finite / finite, b.finite / finite
     half_gap = b.mean / 2 - a.mean / 2  # the whole gap could overflow
     mean = a.mean + half_gap * share_b + half_gap * share_b
     root_a, root_b = math.sqrt(share_a), math.sqrt(share_b)
-    std = math.hypot(a.std * root_a, b.std * root_b, half_gap * (2 * root_a * root_b))
+    std = math.hypot(math.hypot(a.std * root_a, b.std * root_b), half_gap * (2 * root_a * root_b))
     return Moments(finite, mean, std, min(a.min, b.min), max(a.max, b.max), zeros, nans, infs)

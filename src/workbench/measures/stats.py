@@ -10,6 +10,7 @@ import pandas as pd
 from workbench.core.arrays import LazyArray, readable
 from workbench.core.dtypes import EXACT_IN_FLOAT64, DType
 from workbench.core.errors import warn
+from workbench.core.file_scan import Reduction, scan_in_files
 from workbench.core.listing import Listing
 from workbench.core.packs import Pack, find_packs, scan_packed
 from workbench.core.scan import LARGE_BLOCK_BYTES, ExecutorLike, Job, Piece, block_tile
@@ -57,14 +58,17 @@ def stats_columns(listing: Listing, executor: ExecutorLike = None) -> dict[str, 
     """A column for each of `STATISTICS`, in the listing's own order, missing where a tensor cannot be read."""
     skipped = np.zeros(len(listing), bool)
     skipped[list(listing.unreadable)] = True
-    on_gpus = gpu_moments(listing, np.flatnonzero(~skipped))
-    skipped[list(on_gpus)] = True
+    found = gpu_moments(listing, np.flatnonzero(~skipped))
+    skipped[list(found)] = True
+    in_file = Reduction(_stats_in_file, Moments, MOMENTS, merge_moments, "Statistics")
+    found |= scan_in_files([listing], np.flatnonzero(~skipped), in_file, executor)
+    skipped[list(found)] = True
     packs, singles = find_packs([listing], np.flatnonzero(~skipped))
     jobs = {row: statistics_job(listing.array(row)) for row in singles}
     results = scan_packed(
         packs, _pack_moments, jobs, _piece_moments, merge_moments, executor=executor, label="Statistics"
     )
-    return columns_from(listing, [*results, (np.fromiter(on_gpus, np.intp), list(on_gpus.values()))])
+    return columns_from(listing, [*results, (np.fromiter(found, np.intp), list(found.values()))])
 
 
 def columns_from(listing: Listing, results: Iterable[tuple[Array, Any]]) -> dict[str, Any]:
@@ -119,6 +123,12 @@ def segment_moments(block: Array, dtype: DType, starts: Array, stops: Array) -> 
     found = np.empty(len(starts), MOMENTS)
     fill_moments(block, dtype, starts, stops, found)
     return _with_exact_extremes(found, block, starts, stops) if dtype.is_wide_integer else found
+
+
+def _stats_in_file(*arguments: Any) -> None:
+    from workbench.measures.stats_kernels import quick_stats_in_file
+
+    quick_stats_in_file(*arguments)
 
 
 def _pack_moments(pack: Pack) -> Array | list[Moments]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core.dtypes import DType
+from workbench.core.file_kernels import Place, blocks_between, read_block
 from workbench.core.kernel_input import kernel_input
 from workbench.core.simd import kernel, summing_kernel, to_float
 from workbench.core.types import Array
@@ -27,6 +28,7 @@ from workbench.core.vectors import (
     sum_counts,
     zero_counts,
 )
+from workbench.measures.moments import MOMENTS, merge_moments
 
 # A run is summed in float32, and the runs in float64. Equal values round the same way at each addition, so to stay
 # within 1e-6 a run is summed in parts.
@@ -34,6 +36,8 @@ _RUN, _PART = 1024, 256
 # Outside this range of magnitudes, float32 squares would overflow or lose bits.
 _SMALLEST, _LARGEST = 1e-12, 1e15
 PENDING = -1  # in `finite`, marks a segment that is left to `careful_stats`
+
+_merged = kernel(merge_moments)
 
 
 def fill_moments(block: Array, dtype: DType, starts: Array, stops: Array, out: Array) -> None:
@@ -102,6 +106,26 @@ def quick_stats(data: Array, starts: Array, stops: Array, out: Array) -> Any:
             break
         pending += result.finite == PENDING
     return pending
+
+
+@kernel
+def quick_stats_in_file(starts: Array, first: int, stop: int, totals: Array, failed: Array, place: Place) -> None:
+    """For a `file_scan.Reduction`."""
+    data, zero, count, found = place[2], np.empty(1, np.int64), np.empty(1, np.int64), np.empty(1, MOMENTS)
+    blocks, zero[0] = blocks_between(starts, first, stop, data.size), 0
+    for block in range(len(blocks)):
+        tensor, at, count[0] = blocks[block, 0], blocks[block, 1], blocks[block, 2]
+        if failed[tensor] or not read_block(place, tensor, at, count[0]) or quick_stats(data, zero, count, found):
+            failed[tensor] = True
+        else:
+            merge_record(totals[tensor], found[0])
+
+
+@kernel
+def merge_record(total: Any, part: Any) -> None:
+    """Merge one record of `MOMENTS` into another."""
+    both = _merged(total, part)
+    total.finite, total.mean, total.std, total.min, total.max, total.zeros, total.nans, total.infs = both
 
 
 @summing_kernel
