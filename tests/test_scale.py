@@ -99,6 +99,7 @@ def test_a_cluster_gives_the_same_results(client, pair, tmp_path, monkeypatch):
     expected = b.stats(), b.check(), wb.diff(a, b).table
     with monkeypatch.context() as patch:
         patch.setattr(FileSource, "_fill", lambda *_: pytest.fail("the client read a tensor itself"))
+        patch.setattr(FileSource, "_open", lambda *_: pytest.fail("the client opened a file for a kernel"))
         found = b.stats(executor=client), b.check(executor=client), wb.diff(a, b, executor=client).table
     for ours, theirs in zip(found, expected, strict=True):
         pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
@@ -111,9 +112,10 @@ def test_a_cluster_gives_the_same_results(client, pair, tmp_path, monkeypatch):
 
 
 def test_a_worker_killed_in_mid_scan_changes_nothing(client, pair):
-    expected = pair[0].stats()
     store = wb.open(pair[0].checkpoint.name)
     (source,) = store.checkpoint.listing.sources()
+    source.__class__ = type("ReadByPython", (FileSource,), {})  # as DiesOnce is, and so in the same blocks
+    expected = store.stats()
     source.__class__ = DiesOnce
     pd.testing.assert_frame_equal(store.stats(executor=client), expected, check_exact=True)
     assert Path(f"{source.path}.died").exists()
