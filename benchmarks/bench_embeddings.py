@@ -2,17 +2,20 @@
 
 import json
 
+import numpy as np
 import torch
 from safetensors import safe_open
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import workbench as wb
 from benchmarks.harness import Case
-from benchmarks.inputs import TOKEN_TABLE
+from benchmarks.inputs import TOKEN_TABLE, random_values
 from benchmarks.targets import bounded_memory, faster
 from benchmarks.tuned_torch import CHUNK
 
 QUERY, NEIGHBOURS = 1000, 10
+ROWS_AT_ONCE = 1024  # of torch's product of a table with itself
 
 
 def write_tokenizer(path, count):
@@ -69,4 +72,46 @@ def time_by_text(inputs):
         agree=same_ids,
         targets=[faster(2)],
         reads=[path],
+    )
+
+
+def torch_neighbours_of_each(path):
+    with safe_open(path, "pt") as file:
+        table = torch.nn.functional.normalize(file.get_tensor(TOKEN_TABLE).float())
+    buffer, found = torch.empty(ROWS_AT_ONCE, len(table)), []
+    for start in range(0, len(table), ROWS_AT_ONCE):
+        rows = table[start : start + ROWS_AT_ONCE]
+        scores = torch.mm(rows, table.T, out=buffer[: len(rows)])
+        scores.diagonal(start).fill_(-2)
+        found.append(scores.topk(NEIGHBOURS, sorted=False).indices)
+    return torch.cat(found)
+
+
+def torch_overlap(first, second):
+    here, there = torch_neighbours_of_each(first), torch_neighbours_of_each(second)
+    return (here[:, :, None] == there[:, None, :]).sum((1, 2)).numpy() / NEIGHBOURS
+
+
+def nearly_same_overlap(ours, theirs):
+    """In float32, torch can swap a tenth and an eleventh neighbour."""
+    assert np.isclose(ours.sort_values("id")["overlap"], theirs).mean() > 0.999
+
+
+def time_compare(inputs):
+    shape = inputs.scaled(16_384), 768
+
+    def write(path, noise):
+        values = random_values(shape, "float32") + noise * random_values(shape, "float32", seed=1)
+        save_file({TOKEN_TABLE: values}, path)
+
+    first = inputs.made("compared-first.safetensors", lambda path: write(path, 0))
+    second = inputs.made("compared-second.safetensors", lambda path: write(path, 0.3))
+    return Case(
+        "Rank tokens by their neighbours, 2 x 16,384 x 768 float32",
+        ours=lambda: wb.open(first).embeddings().compare(second),
+        peer=lambda: torch_overlap(first, second),
+        peer_name="torch, chunked `mm` and `topk`",
+        agree=nearly_same_overlap,
+        targets=[faster(2), bounded_memory],
+        reads=[first, second],
     )
