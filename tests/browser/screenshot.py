@@ -15,7 +15,7 @@ def test_take_the_picture(notebook):
     output.get_by_text("120 of 272").wait_for()
     output.get_by_role("gridcell", name="model.layers.0.self_attn.q_proj.weight").click()
     output.locator("canvas[aria-busy=false]").hover(position={"x": 330, "y": 150})
-    output.locator(".wb-histogram").wait_for()
+    output.locator(".wb-profile").last.wait_for()
     PICTURE.parent.mkdir(exist_ok=True)
     box = notebook.page.locator(".jp-Cell").last.bounding_box()
     notebook.page.screenshot(path=PICTURE, clip=box | {"x": box["x"] + 20, "width": box["width"] - 16})
