@@ -104,6 +104,11 @@ def test_a_text_table_is_no_grid_whatever_its_length():
     assert store.embeddings("embeddings.position_embeddings.weight").grid is None
 
 
+def test_a_token_table_of_an_unusual_name_is_still_asked_for():
+    with pytest.raises(UnknownNameError, match="Choose one"):
+        store_of({"lookup.weight": (50, WIDTH), "pos_emb.weight": (9, WIDTH)}).embeddings()
+
+
 def test_bad_grids_and_patches():
     store = store_of({"pos_embed": (1, 7, WIDTH)})
     for grid in (14, (2,), (0, 3), (2.0, 3), "23"):

@@ -138,7 +138,7 @@ def _paired_rows(table: TokenTable, other: TokenTable) -> tuple[Array, list[str]
                 f"One vocabulary is uncased, so {shared.by_case:,} of its tokens pair with one in another case."
             )
         return pairs[(pairs < rows).all(axis=1)], notes
-    if table.positions and other.positions and table.grid != other.grid:
+    if table.grid and other.grid and table.grid != other.grid:
         raise ArgumentError("The two tables do not have the same grid of patches, so their rows cannot be paired.")
     if rows[0] != rows[1]:
         nameless = other if table.tokenizer else table

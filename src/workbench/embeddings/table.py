@@ -5,13 +5,13 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError, UnknownNameError
 from workbench.core.text import plural, shape_text, some
 from workbench.models.ends import matrices_of, token_tables
-from workbench.models.positions import position_tables
+from workbench.models.positions import patch_tables
 from workbench.models.roles import Role, role_of
 
 
 def find_table(checkpoint: Checkpoint) -> str:
-    """The name of the token table or, in a model that has none, of its one position table."""
-    positions = [] if token_tables(checkpoint) or _packed_or_lost_tables(checkpoint) else position_tables(checkpoint)
+    """The name of the token table or, in a vision model that has none, of its one position table."""
+    positions = [] if token_tables(checkpoint) or _packed_or_lost_tables(checkpoint) else patch_tables(checkpoint)
     return positions[0] if len(positions) == 1 else find_token_table(checkpoint)
 
 

@@ -56,12 +56,13 @@ class Positions(NamedTuple):
     channels_first: bool = False  # it is stored as (1, channels, height, width)
 
 
-def position_tables(checkpoint: Checkpoint) -> list[str]:
+def patch_tables(checkpoint: Checkpoint) -> list[str]:
+    """The position tables that belong to a picture, going by their neighbours or by their extra axes."""
     listing = checkpoint.listing
     pairs = zip(listing.names.tolist(), listing.shapes.tolist(), strict=True)
     shapes = {name: shape for name, shape in pairs if len(shape) >= 2}
-    named = names_with_role(Role.POSITION_TABLE, shapes)
-    return [name for name in named if part_of(name, len(shapes[name])) is Part.WEIGHTS]
+    named = [name for name in names_with_role(Role.POSITION_TABLE, shapes) if part_of(name, 2) is Part.WEIGHTS]
+    return [name for name in named if len(shapes[name]) > 2 or _is_of_patches(checkpoint, name)]
 
 
 def positions_of(checkpoint: Checkpoint, name: str, given: tuple[int, int] | None = None) -> Positions | None:
