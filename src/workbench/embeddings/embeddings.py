@@ -228,8 +228,8 @@ class Embeddings:
         >>> store = wb.example()
         >>> float(store.embeddings().compare(store)["overlap"].min())
         1.0
-        >>> store.embeddings().compare(store.cast("float8_e5m2"), " cat", k=3)["in_both"].shape
-        (3,)
+        >>> store.embeddings().compare(store.cast("Q8_0"), " cat", k=3)["in_both"].tolist()
+        [True, True, True]
         """
         from workbench.embeddings.comparing import MOST_NEIGHBOURS, Comparison
         from workbench.embeddings.views import comparison
