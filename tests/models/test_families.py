@@ -91,6 +91,18 @@ def test_defaults_are_those_of_transformers():
             assert {key: getattr(config, key) for key in family.defaults} == family.defaults
 
 
+def test_periods_are_those_of_transformers():
+    transformers = needs.package("transformers")
+    for family in FAMILIES:
+        period = family.window_period or family.linear_period or family.no_rope_period
+        if period and family.model_types[0] in transformers.CONFIG_MAPPING:
+            config = transformers.AutoConfig.for_model(family.model_types[0], num_hidden_layers=60)
+            usual = "sliding_attention" if family.window_period else "linear_attention"
+            found = config.no_rope_layers if family.no_rope_period else [kind == usual for kind in config.layer_types]
+            odd = 0 if family.name == "modernbert" else period - 1
+            assert list(map(bool, found)) == [layer % period != odd for layer in range(60)], family.name
+
+
 def value_rows(order, heads):
     group = heads.queries // heads.key_values
     if order is Order.CONCATENATED:

@@ -95,10 +95,10 @@ def layer_types(config: Config, count: int) -> list[str]:
     """Each layer's kind of attention, with the defaults that transformers gives a config that lists none."""
     if not isinstance(stated := config.get("layer_types") or (), list | tuple):
         raise FormatError(f"The config's layer_types should be a list, but is {stated!r:.60}.")
-    kinds, decoder = list(stated), decoder_of(config)
-    if not kinds and (period := positive(config, "full_attention_interval") or family_of(config).linear_period):
+    kinds, family = list(stated), family_of(config)
+    if not kinds and (period := positive(config, "full_attention_interval") or family.linear_period):
         kinds = [LINEAR if is_linear else FULL for is_linear in periodic(period, count)]
-    elif not kinds and (decoder.full_attention_every or config.get("use_sliding_window")):
+    elif not kinds and (family.window_period or config.get("use_sliding_window")):
         kinds = [SLIDING if slides else FULL for slides in implied_sliding_layers(config, count)]
     elif not kinds:
         kinds = [FULL] * count
@@ -106,7 +106,7 @@ def layer_types(config: Config, count: int) -> list[str]:
         raise ArgumentError(f"This model has {some(others)} layers. Only {FULL}, {SLIDING} and {LINEAR} can be run.")
     if len(kinds) != count:
         raise FormatError(f"The config's layer_types has {len(kinds)} entries, but the model has {count} layers.")
-    if decoder.ends_with_full_attention:
+    if decoder_of(config).ends_with_full_attention:
         kinds[-1] = FULL
     return kinds
 

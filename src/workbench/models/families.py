@@ -52,7 +52,6 @@ _GEMMA_DECODER = Decoder(
     scales_embeddings=True,
     activation_key="hidden_activation",
     local_rope_key="rope_local_base_freq",
-    full_attention_every=6,
 )
 
 # What llama.cpp computes, as its src/models/ has it.
@@ -75,7 +74,6 @@ _GEMMA2 = Conversion(
     assumed=_NO_BIASES,
     rope_types=("default",),
     has_window=True,
-    window_period=2,
     always_has_window=True,
     layers_of_wide_scale=46,
     softcaps=("attn_logit_softcapping", "final_logit_softcapping"),
@@ -118,9 +116,10 @@ FAMILIES = (
     Family(
         ("smollm3",),
         _LLAMA,
+        no_rope_period=4,
         defaults={"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True},
         gguf=Gguf("smollm3", _DENSE, permutes_q_and_k=True, is_fully_known=True),
-        conversion=replace(_QWEN, class_name="SmolLM3ForCausalLM", assumed=_NO_BIASES, skips_rope_every=4),
+        conversion=replace(_QWEN, class_name="SmolLM3ForCausalLM", assumed=_NO_BIASES),
     ),
     Family(("granite",), _LLAMA, gguf=Gguf("granite", _DENSE, permutes_q_and_k=True, is_fully_known=True)),
     Family(("olmo",), _LLAMA, gguf=Gguf("olmo", _DENSE, permutes_q_and_k=True, is_fully_known=True)),
@@ -191,6 +190,8 @@ FAMILIES = (
     Family(
         ("gemma2",),
         _LLAMA,
+        window_period=2,
+        takes_layer_types=True,
         norms_add_one=True,
         defaults=_GEMMA_DEFAULTS
         | _GEMMA_SIZES
@@ -202,6 +203,8 @@ FAMILIES = (
     Family(
         ("gemma3_text", "gemma3"),
         _LLAMA,
+        window_period=6,
+        takes_layer_types=True,
         norms_add_one=True,
         defaults=_GEMMA3_DEFAULTS | _GEMMA_SIZES | {"max_position_embeddings": 131072, "vocab_size": 262208},
         gguf=Gguf("gemma3", _DENSE, is_fully_known=True),
@@ -211,7 +214,6 @@ FAMILIES = (
             block=(*_GEMMA2.block, *_QK_NORMS),
             assumed=_NO_BIASES | {"attn_logit_softcapping": None},
             rope_types=("default", "linear"),
-            window_period=6,
             always_has_window=False,
             layers_of_wide_scale=62,
             softcaps=("final_logit_softcapping",),
@@ -220,10 +222,11 @@ FAMILIES = (
         decoder=replace(_GEMMA_DECODER, attention_scale_key="query_pre_attn_scalar"),
         axera=Axera("Gemma3"),
     ),
-    Family(("gemma3n_text", "gemma3n"), _LLAMA, same_paths_in_mlx=True, gguf=Gguf("gemma3n", _DENSE)),
+    Family(("gemma3n_text", "gemma3n"), _LLAMA, window_period=5, same_paths_in_mlx=True, gguf=Gguf("gemma3n", _DENSE)),
     Family(
         ("gemma4_text", "gemma4"),
         _LLAMA,
+        window_period=6,
         defaults=_GEMMA3_DEFAULTS | {"sliding_window": 512},
         gguf=Gguf("gemma4", _DENSE),
         decoder=replace(
@@ -285,7 +288,7 @@ FAMILIES = (
     Family(("persimmon",), fused={"query_key_value": INTERLEAVED}),
     Family(("mpt",), fused={"Wqkv": CONCATENATED}, gguf=Gguf("mpt")),
     Family(("dbrx",), fused={"Wqkv": CONCATENATED}, gguf=Gguf("dbrx")),
-    Family(("modernbert",), fused={"Wqkv": CONCATENATED}),
+    Family(("modernbert",), fused={"Wqkv": CONCATENATED}, window_period=3),
     Family(("glm",), fused=_GATE_THEN_UP),
     Family(("glm4",), fused=_GATE_THEN_UP, gguf=Gguf("glm4")),
     # Others with experts
@@ -294,22 +297,27 @@ FAMILIES = (
     Family(
         ("gpt_oss",),
         _LLAMA,
+        window_period=2,
+        takes_layer_types=True,
         fused={"gate_up_proj": INTERLEAVED},
         experts=Experts(stacked_transposed=True),
         gguf=Gguf("gpt-oss", _MATRICES),
     ),
     Family(
         ("llama4_text", "llama4"),
+        no_rope_period=4,
         fused=_GATE_THEN_UP,
         experts=Experts("feed_forward.experts", stacked_transposed=True),
         same_paths_in_mlx=True,
         gguf=Gguf("llama4", _DENSE | _SHARED_EXPERT),
     ),
     # Others with Llama's names
-    Family(("olmo2", "olmo3"), _LLAMA, gguf=Gguf("olmo2", _DENSE)),
+    Family(("olmo2",), _LLAMA, gguf=Gguf("olmo2", _DENSE)),
+    Family(("olmo3",), _LLAMA, window_period=4, takes_layer_types=True, gguf=Gguf("olmo2", _DENSE)),
+    Family(("exaone4",), window_period=4),
     Family(("seed_oss",), _LLAMA, gguf=Gguf("seed_oss", _DENSE)),
     Family(("cohere",), _LLAMA, gguf=Gguf("command-r", _DENSE)),
-    Family(("cohere2",), _LLAMA, gguf=Gguf("cohere2", _DENSE)),
+    Family(("cohere2",), _LLAMA, window_period=4, takes_layer_types=True, gguf=Gguf("cohere2", _DENSE)),
     # Multilingual models that number their tokens anew
     Family(("xlm-roberta", "xlm-roberta-xl", "camembert"), renumbers_sentencepiece=True),
     Family(("mbart", "m2m_100", "nllb-moe", "marian"), renumbers_sentencepiece=True),

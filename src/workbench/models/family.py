@@ -46,11 +46,10 @@ class Conversion:
     assumed: Mapping[str, Any] = field(default_factory=dict)  # settings that llama.cpp does not read, and its values
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")  # empty where positions are a learned table
     rotates_part_of_head: bool = False
-    skips_rope_every: int = 0  # every so many layers have no positions
     heads_fill_hidden_size: bool = False  # llama.cpp takes no other head size
-    has_window: bool = False  # transformers slides a window over the tokens, where the config has one
+    # transformers slides a window over the tokens, where the config has one. llama.cpp does only with a window_period.
+    has_window: bool = False
     window_switch: str | None = None  # the config key that must be true as well
-    window_period: int = 0  # every so many layers have no window, by default; 0 where llama.cpp has no window at all
     always_has_window: bool = False  # llama.cpp runs the family with no file that lacks one
     # With this many layers, llama.cpp scales attention by hidden size over heads. None where the config has no say.
     layers_of_wide_scale: int | None = None
@@ -84,7 +83,6 @@ class Decoder:
     activation_key: str = "hidden_act"
     local_rope_key: str | None = None  # the rotary base of sliding-window layers, where they have their own
     global_rope: Mapping[str, Any] = field(default_factory=dict)  # for the others, without rope_parameters
-    full_attention_every: int = 0  # the other layers have a sliding window, unless the config lists their types
     ends_with_full_attention: bool = False  # whatever the config says of the last layer
     has_per_layer_inputs: bool = False  # a second token table feeds every block
     gates_attention: bool = False  # each head's query is followed by a gate for what the head gives
@@ -110,7 +108,12 @@ class Family:
     transposed: tuple[str, ...] = ()  # likewise: the Conv1D modules, whose weights are (in, out)
     norms_add_one: bool = False  # every norm multiplies by 1 + w, and GGUF stores that sum
     experts: Experts | None = None
-    linear_period: int = 0  # by default, every so many layers have full attention and the rest a gated delta rule
+    # Patterns that hold where the config states none. In each run of so many layers, one is unlike the rest: the last,
+    # or in ModernBERT the first.
+    window_period: int = 0  # it has full attention, and they a sliding window
+    linear_period: int = 0  # it has full attention, and they linear attention
+    no_rope_period: int = 0  # it has no positions
+    takes_layer_types: bool = False  # a list of sliding and full layers is all that transformers needs to change that
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes where a config is silent
     renumbers_sentencepiece: bool = False  # the table's rows are not in the order of the SentencePiece model
     same_paths_in_mlx: bool = False  # MLX nests the parts of the multimodal model as transformers does

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.core.errors import ArgumentError
 from workbench.models.config import HEADS_KEYS, KV_HEADS_KEYS, MLP_KEYS, Config, size_of
-from workbench.models.families import family_of
+from workbench.models.families import by_model_type, family_of
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
@@ -35,17 +35,6 @@ _PERIODS = {
     **dict.fromkeys(("decoder_sparse_step", "moe_layer_freq", "moe_layer_interval", "moe_every_n_layers"), ""),
     **dict.fromkeys(("attn_layer_period", "expert_layer_period", "attention.sliding_window_pattern"), ""),
 }
-# Model types in which every so many layers have full attention, or no rotation, even where no setting says so.
-_UNSTATED_PERIODS = {
-    "gemma2": 2,
-    "gpt_oss": 2,
-    "gemma3": 6,
-    "gemma3_text": 6,
-    "gemma3n_text": 5,
-    "modernbert": 3,
-    **dict.fromkeys(("cohere2", "olmo3", "exaone4", "smollm3", "llama4_text", "qwen3_next"), 4),
-}
-_TAKES_LAYER_TYPES = ("gemma2", "gpt_oss", "gemma3", "gemma3_text", "cohere2", "olmo3")
 # With these, layers read other layers' keys or a slice of one shared table, or are scaled by the depth.
 _BINDS_ALL_LAYERS = (
     *("num_kv_shared_layers", "hidden_size_per_layer_input", "scale_depth", "attention.shared_kv_layers"),
@@ -63,8 +52,7 @@ def periodic(period: int, count: int) -> list[bool]:
 def implied_sliding_layers(config: Config, count: int) -> list[bool]:
     """Which layers have the window, in a model that uses one and whose config has no `layer_types`."""
     family = family_of(config)
-    usual = family.decoder.full_attention_every if family.decoder else 0
-    if usual := usual or (family.conversion.window_period if family.conversion else 0):
+    if usual := family.window_period:
         return periodic(size_of(config, "sliding_window_pattern", "_sliding_window_pattern") or usual, count)
     has_boundary = family.conversion is None or "max_window_layers" in family.defaults
     first = config.get("max_window_layers", _QWEN_FULL_LAYERS) if has_boundary else 0
@@ -111,7 +99,9 @@ def _is_per_layer(key: str, value: object, count: int) -> bool:
 def _is_listed(settings: Config, period_key: str, lists_types: bool) -> bool:
     """Whether a list overrules the period, or can be written to."""
     overruling = _PERIODS[period_key]
-    can_list = lists_types and overruling == "layer_types" and settings.get("model_type") in _TAKES_LAYER_TYPES
+    can_list = (
+        lists_types and overruling == "layer_types" and by_model_type(settings.get("model_type")).takes_layer_types
+    )
     return can_list or bool(settings.get(overruling))
 
 
@@ -137,11 +127,13 @@ def _require_period(cause: str, period: int, kept: Sequence[int]) -> None:
 
 def _unstated_pattern(settings: Config, kept: Sequence[int], lists_types: bool) -> dict[str, Any]:
     model_type = str(settings.get("model_type"))
+    family = by_model_type(model_type)
+    usual = family.window_period or family.linear_period or family.no_rope_period
     is_stated = any(settings.get(key) for key in ("layer_types", "no_rope_layers", "attention.sliding_window_pattern"))
-    if model_type not in _UNSTATED_PERIODS or is_stated:
+    if not usual or is_stated:
         return {}
-    period = settings.get("sliding_window_pattern") or _UNSTATED_PERIODS[model_type]
-    if lists_types and model_type in _TAKES_LAYER_TYPES:
+    period = size_of(settings, "sliding_window_pattern", "full_attention_interval") or usual
+    if lists_types and family.takes_layer_types:
         return {"layer_types": [SLIDING if (old + 1) % period else FULL for old in kept]}
     _require_period(f"{model_type} repeats a pattern of {period} layers", period, kept)
     return {}

@@ -128,7 +128,7 @@ def _config(checkpoint: Checkpoint, divisors: dict[str, Any]) -> dict[str, Any]:
     family = family_for(architecture, checkpoint.config)
     assert family.conversion
     config = hugging_face_config(family, checkpoint.config, own_keys)
-    config |= rope.for_config(family.conversion, config, own_keys, divisors)
+    config |= rope.for_config(family, config, own_keys, divisors)
     config |= {key: f"blk.0.{modules[0]}.bias" in listing for key, modules in family.conversion.biased_if.items()}
     return config | {TIE_KEY: bool(checkpoint.config.get(TIE_KEY)) and tensors.HEAD not in listing}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.core.types import Array
-from workbench.models.family import Conversion
+from workbench.models.family import Family
 from workbench.models.layer_settings import FULL, SLIDING
 from workbench.saving.llama_cpp.settings import CannotConvertError, Settings
 
@@ -138,14 +138,15 @@ def _llama3_divisors(base: float, size: int, factor: float, original: int, low: 
 
 
 def for_config(
-    conversion: Conversion, config: Mapping[str, Any], metadata: Mapping[str, Any], tensors: Mapping[str, Array]
+    family: Family, config: Mapping[str, Any], metadata: Mapping[str, Any], tensors: Mapping[str, Array]
 ) -> dict[str, Any]:
     """The entries that RoPE adds to `config`, in the spelling that transformers 4 and 5 both read."""
-    if not conversion.rope_types:
+    conversion = family.conversion
+    if conversion is None or not conversion.rope_types:
         return {}
     base, positions = metadata.get(_BASE, _USUAL_BASE), config.get("max_position_embeddings")
     entries = {"rope_theta": base}
-    if "linear" in conversion.rope_types and conversion.window_period:
+    if "linear" in conversion.rope_types and family.window_period:
         entries["rope_local_base_freq"] = metadata.get(_SLIDING_BASE, _USUAL_BASE)
     if (rotated := metadata.get(_ROTATED, config["head_dim"])) != config["head_dim"]:
         entries["partial_rotary_factor"] = rotated / config["head_dim"]

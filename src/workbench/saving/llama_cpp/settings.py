@@ -89,7 +89,7 @@ class Settings:
     @property
     def keeps_window(self) -> bool:
         """Whether llama.cpp slides the window. It aborts unless there are layers both with and without one."""
-        return bool(self.conversion.window_period) and any(self.sliding) and not all(self.sliding)
+        return bool(self.family.window_period) and any(self.sliding) and not all(self.sliding)
 
     @property
     def context(self) -> int:
@@ -119,7 +119,7 @@ class Settings:
         key, usual = conversion.activation_key, conversion.activations[0]
         if config.get(key) not in (None, *conversion.activations):
             raise self.refusal(key, config[key], f"llama.cpp applies {usual} in this family", repr(usual))
-        if every := conversion.skips_rope_every:
+        if every := self.family.no_rope_period:
             interval = self.size("no_rope_layer_interval", default=every)
             uses_rope = config.get("no_rope_layers") or periodic(interval, self.layers)
             if not isinstance(uses_rope, list) or uses_rope[: self.layers] != periodic(every, self.layers):
@@ -167,22 +167,22 @@ class Settings:
 
     def _window_metadata(self) -> dict[str, Any]:
         size = {SETTINGS["sliding_window"]: self.window} if self.window else {}
-        if not self.conversion.window_period:
+        if not self.family.window_period:
             # llama.cpp passes over these. They are for the way back.
             return size | ({_WINDOW_PATTERN: self.sliding} if self.window and not all(self.sliding) else {})
         if not self.keeps_window and not self.conversion.always_has_window:
             return {}
         if not self.keeps_window:
-            if self.layers < self.conversion.window_period:
-                raise CannotConvertError(f"llama.cpp needs at least {self.conversion.window_period} of its layers.")
+            if self.layers < self.family.window_period:
+                raise CannotConvertError(f"llama.cpp needs at least {self.family.window_period} of its layers.")
             return {SETTINGS["sliding_window"]: self.context}  # which hides nothing
-        periods = (self.conversion.window_period, *range(2, self.layers + 1))
+        periods = (self.family.window_period, *range(2, self.layers + 1))
         period = next((period for period in periods if periodic(period, self.layers) == self.sliding), None)
         if period is None:
             full = [layer for layer, slides in enumerate(self.sliding) if not slides]
             raise CannotConvertError(
                 f"its layers with full attention ({some(full, 8)}) do not come at an even interval, which llama.cpp "
-                f"needs. Keep layers in whole runs of {self.conversion.window_period}."
+                f"needs. Keep layers in whole runs of {self.family.window_period}."
             )
         return size | {_WINDOW_PATTERN: period}
 
@@ -250,14 +250,14 @@ def _window_config(family: Family, sizes: Config, pattern: Any) -> dict[str, Any
         return {}
     window = sizes.get("sliding_window") or None
     config: dict[str, Any] = {"sliding_window": window}
-    if conversion.window_period:
-        period = pattern if type(pattern) is int else conversion.window_period
+    if family.window_period:
+        period = pattern if type(pattern) is int else family.window_period
         sliding = periodic(period if window or conversion.always_has_window else 1, layers)
         config["sliding_window"] = window or family.defaults["sliding_window"]
     else:
         sliding = pattern[:layers] if isinstance(pattern, list) else [bool(window)] * layers
     if conversion.window_switch:
         config[conversion.window_switch] = bool(window)
-    if conversion.window_period or (conversion.window_switch and window):
+    if family.window_period or (conversion.window_switch and window):
         config["layer_types"] = [SLIDING if slides else FULL for slides in sliding]
     return config
