@@ -14,7 +14,7 @@ from workbench.compare.gaps import GAPS, Gaps, Tolerance, merge_gaps
 from workbench.compare.gpu_diff import gpu_gaps
 from workbench.core.arrays import LazyArray, MappedArray, MemoryArray
 from workbench.core.dtypes import EXACT_IN_FLOAT64, FLOAT32, FLOAT64, DType
-from workbench.core.file_scan import Reduction, scan_in_files
+from workbench.core.file_scan import FileReduction, scan_in_files
 from workbench.core.listing import Listing
 from workbench.core.packs import Pack, find_packs, scan_packed
 from workbench.core.row_scan import scan_rows
@@ -119,7 +119,7 @@ def _measure(a: Listing, b: Listing, tolerance: Tolerance, executor: ExecutorLik
     every_row = np.arange(len(a))
     done = gpu_gaps(a, b, every_row, tolerance)
     if not any(tolerance):
-        in_files = Reduction(_gaps_in_files, Gaps, GAPS, merge_gaps, "Comparing")
+        in_files = FileReduction(_gaps_in_files, Gaps, GAPS, merge_gaps, "Comparing")
         done |= scan_in_files([a, b], np.delete(every_row, list(done)), in_files, executor)
     packs, singles = find_packs([a, b], np.delete(every_row, list(done)))
     pairs = {row: (a.array(row), b.array(row)) for row in singles}

@@ -101,7 +101,7 @@ def quick_diff(a: Array, b: Array, starts_a: Array, starts_b: Array, counts: Arr
 def quick_diff_in_files(
     starts: Array, first: int, stop: int, totals: Array, failed: Array, place_a: Place, place_b: Place
 ) -> None:
-    """For a `file_scan.Reduction`."""
+    """For a `file_scan.FileReduction`."""
     a, b, zero, count, found = place_a[2], place_b[2], np.empty(1, np.int64), np.empty(1, np.int64), np.empty(1, GAPS)
     blocks, zero[0] = blocks_between(starts, first, stop, a.size), 0
     for block in range(len(blocks)):

@@ -32,7 +32,7 @@ _CALL_BYTES = 64 << 20  # of each listing; an interrupt is seen only between cal
 _KERNEL_TYPES = {dtypes.BFLOAT16: np.uint16, dtypes.FLOAT16: np.int16, dtypes.FLOAT32: np.float32}
 
 
-class Reduction(NamedTuple):
+class FileReduction(NamedTuple):
     """What to work out for each tensor. Its members must be picklable.
 
     `kernel(starts, first, stop, totals, failed, *places)` goes through `file_kernels.blocks_between(starts, first,
@@ -62,7 +62,7 @@ class _Found(NamedTuple):
 
 
 def scan_in_files(
-    listings: Sequence[Listing], rows: Array, reduction: Reduction, executor: ExecutorLike
+    listings: Sequence[Listing], rows: Array, reduction: FileReduction, executor: ExecutorLike
 ) -> dict[int, Any]:
     """By row, the results for those of `rows` that could be scanned this way. The listings have the same shapes.
 

@@ -10,7 +10,7 @@ import pandas as pd
 from workbench.core.arrays import LazyArray, readable
 from workbench.core.dtypes import EXACT_IN_FLOAT64, DType
 from workbench.core.errors import warn
-from workbench.core.file_scan import Reduction, scan_in_files
+from workbench.core.file_scan import FileReduction, scan_in_files
 from workbench.core.listing import Listing
 from workbench.core.packs import Pack, find_packs, scan_packed
 from workbench.core.scan import LARGE_BLOCK_BYTES, ExecutorLike, Job, Piece, block_tile
@@ -60,7 +60,7 @@ def stats_columns(listing: Listing, executor: ExecutorLike = None) -> dict[str, 
     skipped[list(listing.unreadable)] = True
     found = gpu_moments(listing, np.flatnonzero(~skipped))
     skipped[list(found)] = True
-    in_file = Reduction(_stats_in_file, Moments, MOMENTS, merge_moments, "Statistics")
+    in_file = FileReduction(_stats_in_file, Moments, MOMENTS, merge_moments, "Statistics")
     found |= scan_in_files([listing], np.flatnonzero(~skipped), in_file, executor)
     skipped[list(found)] = True
     packs, singles = find_packs([listing], np.flatnonzero(~skipped))

@@ -110,7 +110,7 @@ def quick_stats(data: Array, starts: Array, stops: Array, out: Array) -> Any:
 
 @kernel
 def quick_stats_in_file(starts: Array, first: int, stop: int, totals: Array, failed: Array, place: Place) -> None:
-    """For a `file_scan.Reduction`."""
+    """For a `file_scan.FileReduction`."""
     data, zero, count, found = place[2], np.empty(1, np.int64), np.empty(1, np.int64), np.empty(1, MOMENTS)
     blocks, zero[0] = blocks_between(starts, first, stop, data.size), 0
     for block in range(len(blocks)):
