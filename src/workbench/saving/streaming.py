@@ -25,7 +25,8 @@ from workbench.core.casting.rounding import convert
 from workbench.core.errors import UnreadableError
 from workbench.core.listing import Listing, objects
 from workbench.core.packs import Pack, Segments, find_packs, join_ranges, scan_packed
-from workbench.core.scan import BLOCK_BYTES, REMOTE_BLOCK_BYTES, ExecutorLike, Job, block_by_block, scan
+from workbench.core.scan import BLOCK_BYTES, REMOTE_BLOCK_BYTES, ExecutorLike, Job, Piece, keep_first, scan_pieces
+from workbench.core.sources import unless_stopped
 from workbench.core.stored import StoredArray
 from workbench.core.tiles import Box, Shape
 from workbench.core.types import Array
@@ -135,7 +136,8 @@ def _write_pack(pack: Pack) -> None:
         data, starts = array.encoded(tiles.whole(array.shape)), array.dtype.nbytes(source.starts)
     first = np.flatnonzero(np.concatenate([[True], apart_in_target]))
     lengths = np.add.reduceat(target.nbytes, first)
-    _write_runs(target.path, data, target.offsets[first].tolist(), starts[first].tolist(), lengths.tolist())
+    with _existing(target.path) as file:
+        _write_runs(file, data, target.offsets[first].tolist(), starts[first].tolist(), lengths.tolist())
 
 
 def _cast_joined(source: Segments, cast: CastArray, names: Array) -> Array:
@@ -156,15 +158,20 @@ class _ArrayTarget(NamedTuple):
     strip: Shape | None = None
 
 
-def _write_block(job: Job, box: Box) -> bool:
-    (array,), target = job.arrays, job.context
+def _write_piece(piece: Piece) -> None:
+    (array,), target = piece.job.arrays, piece.job.context
     dtype = array.dtype
-    data = array.encoded(box) if target.strip is None else dtype.to_bytes(_read_row_major(array, box, target.strip))
-    starts, length = tiles.run_starts(box, array.shape)
-    offsets = (target.offset + dtype.nbytes(np.array(starts))).tolist()
-    nbytes = dtype.nbytes(length)
-    _write_runs(target.path, data, offsets, range(0, data.size, nbytes), [nbytes] * len(offsets))
-    return True
+    with _existing(target.path) as file:
+        for box in unless_stopped(piece.boxes()):
+            if target.strip is None:
+                data = array.encoded(box)
+            else:
+                data = dtype.to_bytes(_read_row_major(array, box, target.strip))
+            starts, length = tiles.run_starts(box, array.shape)
+            nbytes = dtype.nbytes(length)
+            offsets = [target.offset + dtype.nbytes(start) for start in starts]
+            _write_runs(file, data, offsets, range(0, data.size, nbytes), [nbytes] * len(offsets))
+            del data  # a tile may be large, so it goes before the next is made
 
 
 def _array_job(array: LazyArray, path: str, offset: int) -> Job:
@@ -234,25 +241,33 @@ def _write_all(packs: list[Pack], jobs: dict[int, Job], executor: ExecutorLike, 
     """Jobs with large tiles go last, on fewer threads, to bound memory."""
     large = {row: job for row, job in jobs.items() if _tile_bytes(job) > 4 * BLOCK_BYTES}
     usual = {row: job for row, job in jobs.items() if row not in large}
-    write_piece = block_by_block(_write_block)
-    scan_packed(packs, _write_pack, usual, write_piece, executor=executor, label=label, most_threads=_WRITING_THREADS)
+    scan_packed(packs, _write_pack, usual, _write_piece, executor=executor, label=label, most_threads=_WRITING_THREADS)
     if large:
-        scan(list(large.values()), _write_block, executor=executor, label=label, most_threads=_TRANSPOSING_THREADS)
+        jobs_of_large = list(large.values())
+        scan_pieces(
+            jobs_of_large, _write_piece, keep_first, executor=executor, label=label, most_threads=_TRANSPOSING_THREADS
+        )
 
 
 def _tile_bytes(job: Job) -> int:
     return prod(job.tile or ()) * job.arrays[0].dtype.carrier.itemsize
 
 
-def _write_runs(path: str, data: Array, offsets: Sequence[int], starts: Sequence[int], lengths: Sequence[int]) -> None:
-    """Write each run of `data` at its offset. The file is not created, so a late task leaves nothing."""
+def _existing(path: str) -> io.FileIO:
+    """The file is not created, so a late task leaves nothing."""
+    return io.FileIO(path, "r+")
+
+
+def _write_runs(
+    file: io.FileIO, data: Array, offsets: Sequence[int], starts: Sequence[int], lengths: Sequence[int]
+) -> None:
+    """Write each run of `data` at its offset."""
     view = data.data
-    with io.FileIO(path, "r+") as file:
-        for offset, start, length in zip(offsets, starts, lengths, strict=True):
-            stop = start + length
-            while start < stop:
-                count = _write_at(file, view[start:stop], offset)
-                start, offset = start + count, offset + count
+    for offset, start, length in zip(offsets, starts, lengths, strict=True):
+        stop = start + length
+        while start < stop:
+            count = _write_at(file, view[start:stop], offset)
+            start, offset = start + count, offset + count
 
 
 def _write_at(file: io.FileIO, data: memoryview, offset: int) -> int:
