@@ -85,13 +85,17 @@ def time_quantiles(inputs):
     )
 
 
-def time_spectra(inputs):
+def projections(inputs):
     def write(path):
         weights = load_file(inputs.smollm2() / "model.safetensors")
         tensors = sorted(item for item in weights.items() if item[0].endswith("_proj.weight"))
         save_file(dict(tensors[: inputs.scaled(len(tensors))]), path)
 
-    path = inputs.made("projections.safetensors", write)
+    return inputs.made("projections.safetensors", write)
+
+
+def time_spectra(inputs):
+    path = projections(inputs)
 
     def with_torch():
         # Its SVD is quicker on a tall matrix.
@@ -106,4 +110,27 @@ def time_spectra(inputs):
         agree=lambda ours, theirs: np.testing.assert_allclose(ours["spectral_norm"][theirs.index], theirs, rtol=1e-4),
         targets=[faster(3), bounded_memory],
         reads=[path],
+    )
+
+
+def time_weightwatcher(inputs):
+    from weightwatcher import WeightWatcher  # slow to import, and only this job needs it
+
+    path = projections(inputs)
+    weights = load_file(path)
+    model = torch.nn.Sequential()
+    for weight in weights.values():
+        model.append(torch.nn.Linear(*weight.shape[::-1], bias=False))
+        model[-1].weight.data = weight.float()
+
+    def same_alphas(ours, theirs):
+        np.testing.assert_allclose(ours["alpha"][list(weights)], theirs["alpha"], rtol=1e-3)
+
+    return Case(
+        "The same, with the model already loaded for the peer",
+        ours=lambda: wb.open(path).spectra(),
+        peer=lambda: WeightWatcher(model=model).analyze(),
+        peer_name="WeightWatcher",
+        agree=same_alphas,
+        targets=[faster(6)],
     )

@@ -239,18 +239,15 @@ def _copy_into(out: Array, box: Box, block: Array) -> None:
 
 def _write_all(packs: list[Pack], jobs: dict[int, Job], executor: ExecutorLike, label: str) -> None:
     """Jobs with large tiles go last, on fewer threads, to bound memory."""
-    large = {row: job for row, job in jobs.items() if _tile_bytes(job) > 4 * BLOCK_BYTES}
-    usual = {row: job for row, job in jobs.items() if row not in large}
+    large = [job for job in jobs.values() if _has_large_tiles(job)]
+    usual = {row: job for row, job in jobs.items() if not _has_large_tiles(job)}
     scan_packed(packs, _write_pack, usual, _write_piece, executor=executor, label=label, most_threads=_WRITING_THREADS)
     if large:
-        jobs_of_large = list(large.values())
-        scan_pieces(
-            jobs_of_large, _write_piece, keep_first, executor=executor, label=label, most_threads=_TRANSPOSING_THREADS
-        )
+        scan_pieces(large, _write_piece, keep_first, executor=executor, label=label, most_threads=_TRANSPOSING_THREADS)
 
 
-def _tile_bytes(job: Job) -> int:
-    return prod(job.tile or ()) * job.arrays[0].dtype.carrier.itemsize
+def _has_large_tiles(job: Job) -> bool:
+    return prod(job.tile or ()) * job.arrays[0].dtype.carrier.itemsize > 4 * BLOCK_BYTES
 
 
 def _existing(path: str) -> io.FileIO:
