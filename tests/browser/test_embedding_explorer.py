@@ -36,7 +36,7 @@ def test_search_for_a_token_and_click_a_neighbour(notebook):
     expect(output.locator(".wb-numbers > span").nth(5)).to_have_text(
         "5" + notebook.value("f'{emb[\" queen\"][5]:.4g}'")
     )
-    expect(output.locator("canvas")).to_have_attribute("aria-busy", "false")
+    expect(output.locator(".wb-heatmap canvas")).to_have_attribute("aria-busy", "false")
     notebook.screenshots("embeddings", output)
 
     output.locator(".wb-map").get_by_label("␣girl", exact=True).locator("circle").click()

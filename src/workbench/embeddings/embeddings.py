@@ -13,9 +13,10 @@ from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size, plural, printable
 from workbench.core.types import Array
 from workbench.embeddings import neighbours, rows
-from workbench.embeddings.projection import principal_components
+from workbench.embeddings.projection import TSNE_COLUMNS, check_options, principal_components
 from workbench.embeddings.queries import Queries
 from workbench.embeddings.source import TokenTable, open_table
+from workbench.embeddings.tsne import Layout, tsne
 from workbench.embeddings.views.display import Projection, Similarities, TokenFrame, embeddings_html
 from workbench.tokens.vocabulary import SPACE, Tokenizer, visible
 
@@ -47,6 +48,7 @@ class Embeddings:
         self._source, self._queries = source, Queries(source)
         self._table: TokenFrame | None = None
         self._norms: Array | None = None
+        self._map: tuple[str, Layout] | None = None
 
     @property
     def name(self) -> str:
@@ -267,31 +269,57 @@ class Embeddings:
             result.attrs["positions"] = self._source.positions
         return result
 
-    def project(self, tokens: Any = None, components: int = 2, *, executor: ExecutorLike = None) -> pd.DataFrame:
-        """Principal components of some tokens' rows, or of every row: `id`, `token`, `pc1`, `pc2`.
+    def project(
+        self,
+        tokens: Any = None,
+        components: int = 2,
+        *,
+        method: str = "pca",
+        perplexity: float | None = None,
+        seed: int = 0,
+        executor: ExecutorLike = None,
+    ) -> pd.DataFrame:
+        """Some tokens' rows, or every row, as points. The result's `.plot()` draws them with labels.
 
-        A dict of lists adds a `group` column. The result's `.plot()` draws it with labels, and its
-        `.attrs["explained"]` has each component's share of the variance.
+        "pca" gives `id`, `token`, `pc1`, `pc2`, and `.attrs["explained"]` has each component's share of the variance.
+        "tsne" gives `tsne1`, `tsne2`, and keeps rows together that are near by cosine. Its `perplexity` (30) is about
+        how many neighbours count, and the same `seed` gives the same map. A dict of lists adds a `group` column.
 
         >>> emb = wb.example().embeddings()
         >>> list(emb.project({"animals": [" cat", " dog"], "colours": [" red", " blue"]}).columns)
         ['id', 'token', 'pc1', 'pc2', 'group']
         """
-        if not isinstance(components, int | np.integer) or not 1 <= components <= self.shape[1]:
-            raise ArgumentError(f"components is a whole number from 1 to {self.shape[1]:,}, not {components!r:.60}.")
+        check_options(method, components, self.shape[1], perplexity)
         groups = tokens if isinstance(tokens, Mapping) and tokens else {"": slice(None) if tokens is None else tokens}
         members = [self._queries.some_ids(group) for group in groups.values()]
         ids = np.concatenate(members)
         array = self._source.scanned() if tokens is None else self._source.array
-        found = principal_components(array, ids, components, executor)
-        columns = {f"pc{number + 1}": column for number, column in enumerate(found.coordinates.T)}
+        facts: dict[str, Any]
+        if method == "tsne":
+            if tokens is None:
+                layout = self._whole_map(perplexity, seed, executor)
+            else:
+                layout = tsne(array, ids, perplexity, seed, executor)
+            columns = dict(zip(TSNE_COLUMNS, layout.coordinates.T, strict=True))
+            facts = {"perplexity": layout.perplexity, "seed": seed}
+        else:
+            found = principal_components(array, ids, components, executor)
+            columns = {f"pc{number + 1}": column for number, column in enumerate(found.coordinates.T)}
+            facts = {"explained": tuple(found.explained.tolist())}
         if groups is tokens:
             columns["group"] = np.repeat(list(map(str, groups)), list(map(len, members)))
         result = Projection(self._frame(ids, **columns))
-        result.attrs["explained"] = tuple(found.explained.tolist())
+        result.attrs.update(facts)
         if self._source.positions:
             result.attrs["positions"] = self._source.positions
         return result
+
+    def _whole_map(self, perplexity: float | None, seed: int, executor: ExecutorLike) -> Layout:
+        """It takes long, so the last one is kept for the explorer and for the next call."""
+        settings = repr((perplexity, seed))
+        if self._source.is_live or self._map is None or self._map[0] != settings:
+            self._map = settings, tsne(self._source.scanned(), np.arange(len(self)), perplexity, seed, executor)
+        return self._map[1]
 
     def plot(self, tokens: Any = None, *, ax: Any = None, title: str | None = None) -> "Figure":
         """A histogram of the rows' norms, or the rows of `tokens` as coloured strips.
@@ -307,7 +335,7 @@ class Embeddings:
         return drawn(lambda: plots.strips(self[ids], [self._source.label(token) for token in ids.tolist()]), ax, title)
 
     def explore(self, token: Any = None) -> "EmbeddingExplorer":
-        """A widget to search tokens, read rows and follow neighbours, starting at `token`.
+        """A widget to search tokens, read rows, follow neighbours and roam a map of them all, starting at `token`.
 
         Its `.selected` is the current id, `.pinned` the pinned ids, and `.selection` a table of them all.
         """

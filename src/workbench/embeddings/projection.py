@@ -1,17 +1,20 @@
-"""Principal components of chosen rows of a matrix, or of all of them."""
+"""Chosen rows of a matrix, or all of them, in a few dimensions: the methods, and principal components."""
 
 import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from workbench.core.arrays import LazyArray
-from workbench.core.errors import warn
+from workbench.core.errors import ArgumentError, warn
 from workbench.core.row_scan import read_rows, scan_rows
 from workbench.core.scan import ExecutorLike, Piece
 from workbench.core.types import Array
 
+METHODS = ("pca", "tsne")
+TSNE_COLUMNS = ("tsne1", "tsne2")
 _MOST_IN_MEMORY = 1 << 21  # values
 _SPARE_DIRECTIONS, _MOST_SCANS, _TOLERANCE = 14, 60, 1e-6
 
@@ -19,6 +22,28 @@ _SPARE_DIRECTIONS, _MOST_SCANS, _TOLERANCE = 14, 60, 1e-6
 class Components(NamedTuple):
     coordinates: Array  # one row an id; NaN for a row that is not finite
     explained: Array  # each component's share of the variance
+
+
+def check_method(method: str) -> None:
+    if method not in METHODS:
+        raise ArgumentError(f"Unknown method {method!r:.60}. Use one of {', '.join(METHODS)}.")
+
+
+def check_options(method: str, components: int, width: int, perplexity: float | None) -> None:
+    """Refuse what a method would otherwise ignore or fail on."""
+    check_method(method)
+    if method == "tsne":
+        if components != len(TSNE_COLUMNS):
+            raise ArgumentError(f"A t-SNE map has 2 components, not {components!r:.60}.")
+    elif perplexity is not None:
+        raise ArgumentError('perplexity is a setting of t-SNE. Add method="tsne", or leave it out.')
+    elif not isinstance(components, int | np.integer) or not 1 <= components <= width:
+        raise ArgumentError(f"components is a whole number from 1 to {width:,}, not {components!r:.60}.")
+
+
+def plane_columns(points: pd.DataFrame) -> list[str]:
+    """The names of a projection's first two coordinates."""
+    return list(TSNE_COLUMNS) if TSNE_COLUMNS[0] in points else ["pc1", "pc2"]
 
 
 def principal_components(array: LazyArray, ids: Array, count: int, executor: ExecutorLike = None) -> Components:

@@ -56,7 +56,7 @@ class _OwnPlot(PlotAccessor):
 
 
 class Projection(TokenFrame):
-    """Tokens with their principal components. `.plot()` draws them with labels."""
+    """Tokens with their coordinates. `.plot()` draws them with labels."""
 
     plot = property(_OwnPlot)  # type: ignore[assignment]
 

@@ -14,6 +14,7 @@ from workbench.core.types import Array
 from workbench.embeddings.neighbours import METRICS
 from workbench.embeddings.rows import FLAGS, norm_edges
 from workbench.embeddings.views.label_layout import place_labels
+from workbench.embeddings.views.vocabulary_map import VocabularyMap
 from workbench.tokens.vocabulary import Tokenizer
 from workbench.views import html
 from workbench.views.html import Html
@@ -21,7 +22,7 @@ from workbench.views.widgets.base import Answering, Panel, asset, script
 from workbench.views.widgets.heatmap import Heatmap
 from workbench.views.widgets.table import USUAL_ROWS, Table
 
-_LISTED_NEIGHBOURS, _PLOTTED_NEIGHBOURS = 50, 20
+_LISTED_NEIGHBOURS, _PLOTTED_NEIGHBOURS, _LINKED_NEIGHBOURS = 50, 20, 10
 _MOST_PINNED, _MOST_NUMBERS, _BINS = 11, 16_384, 60
 _MAP_SIZE = np.array([480.0, 280.0])  # the scatter's viewBox
 _LETTER_WIDTH, _LINE_HEIGHT = 7.2, 15
@@ -48,7 +49,7 @@ class Explorable(Protocol):
     def search(self, text: str) -> pd.DataFrame: ...
     def neighbors(self, query: Any, k: int, *, metric: str) -> pd.DataFrame: ...
     def similarity(self, tokens: Any, others: Any) -> pd.DataFrame: ...
-    def project(self, tokens: Any, components: int) -> pd.DataFrame: ...
+    def project(self, tokens: Any, components: int, *, method: str = ...) -> pd.DataFrame: ...
 
 
 class _Part(Answering):
@@ -88,6 +89,9 @@ class EmbeddingExplorer(Panel):
         self._near_bar = _Part("near", measure=self._measure)
         self._row = _Part("row", select=self.select, pin=self.pin, unpin=self.unpin, back=self._back)
         self._pictures = _Part("pictures", select=self.select)
+        self._vocabulary_map = VocabularyMap(
+            self._rows, bool(embeddings.tokenizer), self._project_all, self.select, self.find, self._open
+        )
         options: dict[str, Any] = {"filters": (), "ticks": False, "rows": USUAL_ROWS}
         self.matches = Table(self._rows, [*self._text, "norm", "flag"], noun="token", ordered=True, **options)
         formats = {"similarity": "{:.3f}".format}
@@ -96,7 +100,7 @@ class EmbeddingExplorer(Panel):
         for table in (self.matches, self._near):
             table.on_pick(self.select)
         tables = Panel([Panel([self._search, self.matches]), Panel([self._near_bar, self._near])], "wb-halves")
-        super().__init__([head, tables, self._row, self._strips, self._pictures])
+        super().__init__([head, tables, self._row, self._strips, self._pictures, self._vocabulary_map])
 
         rows, width = embeddings.shape
         head.state = {
@@ -120,6 +124,16 @@ class EmbeddingExplorer(Panel):
     def neighbors(self) -> pd.DataFrame:
         """The current token's neighbours, as listed."""
         return self._neighbours.copy()
+
+    @property
+    def map(self) -> pd.DataFrame | None:
+        """The map of all rows that is shown, as `Embeddings.project` gives it; None until one is ready."""
+        points = self._vocabulary_map.points
+        return None if points is None else points.copy()
+
+    def show_map(self, method: str) -> None:
+        """Switch the map of all rows to "pca" or "tsne". This returns at once, and the map shows when it is ready."""
+        self._vocabulary_map.show(method)
 
     def select(self, token: Any) -> None:
         """Show a token, given by id or text."""
@@ -149,6 +163,7 @@ class EmbeddingExplorer(Panel):
         if flag:
             ids = ids[self._rows[flag].to_numpy()[ids]]
         self.matches.show(self._rows.take(ids))
+        self._vocabulary_map.highlight(text, ids if text or flag else None)
         self._search.state = {**self._search.state, "note": note, "text": text, "flag": flag}
 
     def _matching(self, text: str) -> tuple[Array, str]:
@@ -178,10 +193,14 @@ class EmbeddingExplorer(Panel):
         heading = html.heading(self._embeddings.name, f"{rows:,} rows of {width:,} {self._embeddings.dtype} values")
         return html.tag("div", heading, html.quiet("Nearest to ", self._label(self.selected)), self._near.still())
 
-    def _open(self, text: str, flag: str) -> None:
+    def _open(self, text: str, flag: str = "") -> None:
         self.find(text, flag)
         if len(self.matches.frame):
             self.select(self.matches.frame.index[0])  # the best match, however the table is sorted
+
+    def _project_all(self, method: str) -> pd.DataFrame:
+        components = min(2, self._embeddings.shape[1]) if method == "pca" else 2
+        return self._embeddings.project(None, components, method=method)
 
     def _measure(self, metric: str) -> None:
         self._metric = metric
@@ -241,9 +260,15 @@ class EmbeddingExplorer(Panel):
             "width": values.shape[1],
         }
         norm = float(row["norm"]) if np.isfinite(row["norm"]) else None
-        self._pictures.state = {**self._map(), **self._histogram, "norm": norm, "token": self._label(self.selected)}
+        self._pictures.state = {
+            **self._neighbourhood(),
+            **self._histogram,
+            "norm": norm,
+            "token": self._label(self.selected),
+        }
+        self._vocabulary_map.mark(self.selected, self._neighbours["id"].tolist()[:_LINKED_NEIGHBOURS], self.pinned)
 
-    def _map(self) -> dict[str, Any]:
+    def _neighbourhood(self) -> dict[str, Any]:
         """The neighbourhood's first two components, as positions in the picture."""
         # A pinned row from elsewhere is left out: its shadow on this plane would pass for a near neighbour.
         near = self._neighbours["id"].tolist()

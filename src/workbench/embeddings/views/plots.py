@@ -12,6 +12,7 @@ from workbench.core.arrays import MemoryArray
 from workbench.core.errors import ArgumentError
 from workbench.core.text import plural
 from workbench.core.types import Array
+from workbench.embeddings.projection import TSNE_COLUMNS, plane_columns
 from workbench.embeddings.rows import norm_edges
 from workbench.embeddings.views import position_plots
 from workbench.embeddings.views.label_layout import place_labels
@@ -32,27 +33,34 @@ from workbench.views.figures import (
 from workbench.views.heatmap.vector_ranges import Vector
 
 MOST_STRIPS = 100
+_LABEL_GRID = 10  # cells a side
 _STRIP_CELLS = 768  # fewer than the pixels, so that no cell is dropped
 _MOST_LABELS, _MOST_TICKS, _MOST_NUMBERED, _MOST_GROUPS = 150, 60, 14, 20
 _SIGNED, _DISTANCES = (ramp.with_extremes(bad=NAN_COLOUR) for ramp in (DIVERGING, SEQUENTIAL))
 
 
 def scatter(points: pd.DataFrame, figsize: tuple[float, float] = (8, 5.2)) -> Figure:
-    """A projection's first two components. Each point is labelled where there is room."""
-    if not {"id", "token", "pc1", "pc2"} <= set(points.columns):
-        raise ArgumentError("The plot needs the columns id, token, pc1 and pc2. Project onto two components or more.")
-    points = points.dropna(subset=["pc1", "pc2"])
+    """A projection's first two coordinates. Each point is labelled where there is room."""
+    across, up = plane_columns(points)
+    if not {"id", "token", across, up} <= set(points.columns):
+        raise ArgumentError(
+            f"The plot needs the columns id, token, {across} and {up}. Project onto two components or more."
+        )
+    points, is_tsne = points.dropna(subset=[across, up]), across in TSNE_COLUMNS
     figure, axes = new_figure(*figsize)
-    xy, positions = points[["pc1", "pc2"]].to_numpy(), points.attrs.get("positions")
+    xy, positions = points[[across, up]].to_numpy(), points.attrs.get("positions")
     if positions and "group" not in points and len(points):
         chosen, crowded = position_plots.mark(axes, points["id"].to_numpy(), xy, positions.grid), False
     else:
         crowded = len(points) > 2000
         _mark_groups(figure, axes, points, xy, crowded)
-        # In a crowd, the outermost points are the ones with room for a label.
-        chosen = np.argsort(-np.hypot(*xy.T))[:_MOST_LABELS] if len(xy) > _MOST_LABELS else np.arange(len(xy))
-    shares = [f" ({share:.0%} of the variance)" for share in points.attrs.get("explained", ())] + ["", ""]
-    axes.set(xlabel=f"first component{shares[0]}", ylabel=f"second component{shares[1]}")
+        chosen = _worth_a_label(xy, is_tsne)
+    if is_tsne:
+        axes.set(xticks=[], yticks=[], xlabel="t-SNE: near points are alike by cosine; far distances mean little")
+        axes.spines[:].set_visible(False)
+    else:
+        shares = [f" ({share:.0%} of the variance)" for share in points.attrs.get("explained", ())] + ["", ""]
+        axes.set(xlabel=f"first component{shares[0]}", ylabel=f"second component{shares[1]}")
     axes.margins(0.1)
 
     texts = [label(text or token, 24) for token, text in points[["id", "token"]].iloc[chosen].to_numpy()]
@@ -62,7 +70,7 @@ def scatter(points: pd.DataFrame, figsize: tuple[float, float] = (8, 5.2)) -> Fi
     offsets = place_labels(spots, [0.6 * TEXT_POINTS * len(text) for text in texts], 1.15 * TEXT_POINTS, box, crowded)
     for text, at, offset in zip(texts, xy[chosen], offsets, strict=True):
         if offset is not None:
-            if crowded:  # its own dot is too faint to find
+            if crowded or (is_tsne and len(chosen) < len(xy)):  # its own dot is hard to find
                 axes.plot(*at, ".", color=GREY, markersize=4)
             line = {"arrowstyle": "-", "color": GREY, "lw": 0.5, "shrinkA": 0} if offset.far else None
             options = {"fontsize": TEXT_POINTS, "ha": "center", "va": "center", "arrowprops": line}
@@ -70,9 +78,21 @@ def scatter(points: pd.DataFrame, figsize: tuple[float, float] = (8, 5.2)) -> Fi
     return figure
 
 
+def _worth_a_label(xy: Array, is_tsne: bool) -> Array:
+    if len(xy) <= _MOST_LABELS:
+        return np.arange(len(xy))
+    if not is_tsne:
+        return np.argsort(-np.hypot(*xy.T))[:_MOST_LABELS]  # the outermost points are the ones with room
+    # A t-SNE map is evenly full, so name one point in each cell of a grid: the middle one in the table's order.
+    cells = pd.DataFrame(xy).apply(pd.cut, bins=_LABEL_GRID, labels=False)
+    return np.array([places[len(places) // 2] for places in cells.groupby([0, 1]).indices.values()])
+
+
 def _mark_groups(figure: Figure, axes: Any, points: pd.DataFrame, xy: Array, crowded: bool) -> None:
     style: dict[str, Any] = {"s": 3 if crowded else 28, "alpha": 0.35 if crowded else 1, "linewidths": 0}
     groups = points.groupby("group", sort=False).indices if "group" in points else {"": np.arange(len(xy))}
+    if len(xy) > 20_000:
+        style["s"] = 1  # or labels could not be read over them
     marks = [axes.scatter(*xy[places].T, rasterized=crowded, **style) for places in groups.values()]
     if "group" in points:
         names = [label(name, 30) for name in list(groups)[:_MOST_GROUPS]]

@@ -261,11 +261,7 @@ function heatmap(model, spec, preferences) {
     drag = { from: place(event), view: scene.view, pans: event.shiftKey || event.button === 1 };
     canvas.setPointerCapture(event.pointerId);
   };
-  canvas.onmousedown = (event) => {
-    event.preventDefault(); // with shift held, the notebook would select cells
-    event.stopPropagation();
-    canvas.focus({ preventScroll: true });
-  };
+  keepPresses(canvas);
   canvas.onpointermove = (event) => {
     pointer = inPlot(place(event)) ? place(event) : null;
     if (!drag) return say();

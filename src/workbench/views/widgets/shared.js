@@ -93,6 +93,15 @@ function onKeys(element, actions) {
   });
 }
 
+/** A press of the mouse gives a canvas the focus, and goes no further. With shift held, the notebook would select cells. */
+function keepPresses(canvas) {
+  canvas.onmousedown = (event) => {
+    event.preventDefault();
+    event.stopPropagation();
+    canvas.focus({ preventScroll: true });
+  };
+}
+
 /** Whether an element is on a dark theme, going by the colour of its text. */
 function isDark(element) {
   const [red, green, blue] = (getComputedStyle(element).color.match(/[\d.]+/g) ?? []).map(Number);
