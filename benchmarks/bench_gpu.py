@@ -1,4 +1,4 @@
-"""Tensors that are on a GPU already, against plain torch there. Without CUDA, each function gives None."""
+"""Tensors that are on a GPU already, against plain torch there."""
 
 from functools import wraps
 
@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import workbench as wb
 from benchmarks import tuned_torch
 from benchmarks.bench_embeddings import NEIGHBOURS, QUERY, same_ids
-from benchmarks.harness import Case, Verdict
+from benchmarks.harness import CannotRun, Case, Verdict
 from benchmarks.inputs import TOKEN_TABLE
 from benchmarks.targets import bounded_memory, faster
 
@@ -18,7 +18,13 @@ _MOST_EXTRA_MB = 256
 
 
 def needs_cuda(make_case):
-    return wraps(make_case)(lambda inputs: make_case(inputs) if torch.cuda.is_available() else None)
+    @wraps(make_case)
+    def checked(inputs):
+        if not torch.cuda.is_available():
+            raise CannotRun("it needs a CUDA device")
+        return make_case(inputs)
+
+    return checked
 
 
 def bounded_gpu_memory(case, times):

@@ -5,7 +5,7 @@ WORKBENCH_TENSORFLOW names a Python that has tensorflow, keras and ai-edge-liter
 
 import subprocess
 
-from benchmarks.harness import Case, PeerAbsent, peer_path, python
+from benchmarks.harness import CannotRun, Case, peer_path, python
 from benchmarks.targets import faster
 
 WRITE_CHECKPOINT = """
@@ -41,7 +41,7 @@ def _run(code):
 
 def _require(module):
     if _run(f"import importlib.util; print(importlib.util.find_spec({module!r}))").strip() == "None":
-        raise PeerAbsent(f"the Python in WORKBENCH_TENSORFLOW has no {module}")
+        raise CannotRun(f"the Python in WORKBENCH_TENSORFLOW has no {module}")
 
 
 def _made(inputs, name, code, count):

@@ -111,14 +111,14 @@ def _seconds_to_read(paths: Sequence[Path]) -> float:
     return time.perf_counter() - started
 
 
-class PeerAbsent(Exception):
-    """The job is skipped."""
+class CannotRun(Exception):
+    """The peer or the hardware is not here, so the row is skipped. The text says what is needed."""
 
 
 def peer_path(variable: str, what: str) -> Path:
     """Where a peer is that the project's own environment lacks."""
     if not os.environ.get(variable) or not (path := Path(os.environ[variable])).exists():
-        raise PeerAbsent(f"set {variable} to the path of {what}")
+        raise CannotRun(f"set {variable} to the path of {what}")
     return path
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import workbench
 from benchmarks import catalogue, page
-from benchmarks.harness import PeerAbsent, measure
+from benchmarks.harness import CannotRun, measure
 from benchmarks.inputs import Inputs
 
 
@@ -22,11 +22,8 @@ def run_area(benchmarks: list[catalogue.Benchmark], arguments: argparse.Namespac
         with inputs.cleanup:
             try:
                 case = make_case(inputs)
-            except PeerAbsent as why:
+            except CannotRun as why:
                 print(f"Skipped {benchmark.name}: {why}.", file=sys.stderr, flush=True)
-                continue
-            if case is None:
-                print(f"{benchmark.name} needs hardware that this machine lacks.", file=sys.stderr)
                 continue
             row = page.row(benchmark.name, case, measure(case, arguments.runs))
         print(row, flush=True)
