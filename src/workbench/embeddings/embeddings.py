@@ -316,10 +316,10 @@ class Embeddings:
 
     def _whole_map(self, perplexity: float | None, seed: int, executor: ExecutorLike) -> Layout:
         """It takes long, so the last one is kept for the explorer and for the next call."""
-        settings = repr((perplexity, seed))
-        if self._source.is_live or self._map is None or self._map[0] != settings:
-            self._map = settings, tsne(self._source.scanned(), np.arange(len(self)), perplexity, seed, executor)
-        return self._map[1]
+        settings, kept = repr((perplexity, seed)), self._map  # read once, since the explorer's thread may replace it
+        if self._source.is_live or kept is None or kept[0] != settings:
+            kept = self._map = settings, tsne(self._source.scanned(), np.arange(len(self)), perplexity, seed, executor)
+        return kept[1]
 
     def plot(self, tokens: Any = None, *, ax: Any = None, title: str | None = None) -> "Figure":
         """A histogram of the rows' norms, or the rows of `tokens` as coloured strips.
