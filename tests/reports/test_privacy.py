@@ -95,3 +95,47 @@ def test_a_name_that_a_diagnosis_breaks_into_segments_is_cleaned_too(tmp_path):
     cells = re.findall(r'wb-segments">(.+?)</span>', page.source.replace('wb-segments"></span>', ""))
     shown = {cell.replace("<i></i>", "") for cell in cells}
     assert shown == {"a.weight", "https://example.org/b.weight", "/encoder/layer.0/w", "w"}
+
+
+def blocks(prefix, separator, layers=3, width=4):
+    names = (f"layers.{layer}.{module}.weight" for layer in range(layers) for module in ("q", "up"))
+    return {prefix + name.replace(".", separator): np.ones((width, 4)) for name in names}
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        "/home/ada/hush/",
+        "/Users/hush_7/v1.2/x/",
+        "~/hush/3/",
+        "https://ada:hush@example.org/a/",
+        "C:\\hush.d\\x\\",
+        None,
+    ],
+)
+def test_no_piece_of_a_name_that_is_a_path_is_quoted(tmp_path, folder):
+    folder = folder or f"{tmp_path.as_posix()}/hush/"
+    one, plain = np.ones(2), blocks("", ".")
+    pairs = [
+        ({f"{folder}w": one}, {"a.w": one}),
+        (blocks(folder, "."), blocks("model.", ".")),
+        (blocks(folder, "/"), blocks("", "/")),
+        (blocks(folder, "/"), blocks("/home/bo/other/", "/")),
+        (blocks(folder, "/"), blocks(folder, "/", layers=2, width=6)),
+        (plain | {f"{folder}w": one}, plain | {"x.b": np.ones(3)}),
+        (plain | blocks(folder, "."), plain),
+    ]
+    for a, b in [*pairs, *((b, a) for a, b in pairs[:3])]:
+        shapes = {name: array.shape for name, array in b.items()}
+        report = wb.report(wb.diagnose(a, shapes), values=False)
+        assert not re.findall(".{0,40}hush.{0,20}", saved(report, tmp_path).everything + repr(report))
+    for a, b in (pairs[2], pairs[2][::-1], pairs[3]):
+        report = wb.report(wb.diff(a, b), values=False)
+        assert not re.findall(".{0,40}hush.{0,20}", saved(report, tmp_path).everything)
+
+
+def test_hiding_a_names_folders_leaves_the_rest_of_the_sentence(tmp_path):
+    diagnosis = wb.diagnose(blocks("/home/ada/model/", "."), blocks("", "."))
+    assert (
+        "The checkpoint's names start with '…', and the model's do not." in saved(wb.report(diagnosis), tmp_path).text
+    )

@@ -1,6 +1,6 @@
 """`wb.diff`: what differs between two checkpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
@@ -62,7 +62,8 @@ def diff(a: Any, b: Any, *, atol: float = 0.0, rtol: float = 0.0, executor: Exec
     if table.empty:
         gaps.append("Neither side has any tensor, so nothing was compared.")
     notes = [f"Values within atol={atol:g}, rtol={rtol:g} count as equal."] if any(tolerance) else []
-    return Diff(pair._replace(notes=gaps + notes + pair.notes), table, executor, complete=not gaps)
+    pair = pair._replace(notes=gaps + notes + pair.notes)
+    return Diff(pair, table, executor, complete=not gaps, given=(before, after))
 
 
 def _weights_first(table: pd.DataFrame, pair: Pair) -> pd.DataFrame:
@@ -108,9 +109,18 @@ class Diff:
     `a` and `b` are the stores as they were compared, and `notes` say how they were lined up.
     """
 
-    def __init__(self, pair: Pair, table: pd.DataFrame, executor: ExecutorLike, *, complete: bool) -> None:
+    def __init__(
+        self,
+        pair: Pair,
+        table: pd.DataFrame,
+        executor: ExecutorLike,
+        *,
+        complete: bool,
+        given: Sequence[Checkpoint] = (),
+    ) -> None:
         self.a, self.b, self.notes, self.table = Store(pair.a), Store(pair.b), pair.notes, table
         self._executor, self._complete = executor, complete
+        self._given = given  # both sides under their own names, of which the notes quote pieces
 
     @property
     def same(self) -> bool:

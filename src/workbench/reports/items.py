@@ -83,6 +83,10 @@ def _tensor_names(item: Any) -> Iterator[str]:
         yield from checkpoint.listing.names.tolist()
     if isinstance(item, Tensor):
         yield item.name
+    if isinstance(item, Diagnosis):
+        yield from item._case.want
+    if isinstance(item, Diff):
+        yield from (name for side in item._given for name in side.listing.names.tolist())
     table = item.table if isinstance(item, Diagnosis) else item
     if isinstance(table, pd.DataFrame | pd.Series) and table.index.name == "name":
         yield from map(str, table.index.tolist())

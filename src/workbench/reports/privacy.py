@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 
 from workbench.core.secrets import masked_text
 from workbench.core.text import printable, public_message, shown_name
+from workbench.reports.hidden_folders import HiddenFolders
 
 _PATH_START = r"(?<![\w/\\.~*…)\]}-])"  # not the middle of a URL, or of a name such as params/dense/kernel
 _FOLDER = r"""[^\s/\\'"`<>|]+[/\\]+"""
@@ -19,6 +20,7 @@ _ROOTS = (
     r"""(?:[A-Za-z]:|\\|\.\.?)\\+(?=\w\w|\.\.\\)(?:[^\n\\/:'"<>|]+\\+)+""",  # Windows, with spaces
 )
 _HOME = re.compile(r"(?:/home|/Users|[A-Za-z]:[/\\]+Users)[/\\]+[^/\\]+")
+_TWO_FOLDERS = re.compile(r"(/[^/]+/)[^/]+/")
 _NARROWEST_CUT = 20  # characters that any display leaves of a long name
 _MARKUP = re.compile(r"(<style>.*?</style>|<[^>]*>)", re.DOTALL)
 _BREAK = "<i></i>"  # where a display lets a long name wrap
@@ -30,7 +32,8 @@ class Redactor:
     """Hides credentials, and cuts each path down to its last part.
 
     `opened` are the paths that stores were opened by, and `files` those that they read. Both are found even where they
-    are relative or hold spaces. `tensor_names` may look like paths, as ONNX's do, and are left as they are.
+    are relative or hold spaces. `tensor_names` may look like paths, as ONNX's do, and are left as they are unless they
+    lead into a home folder or a folder of this machine.
 
     >>> Redactor().text("Saved /home/ada/runs/7/model.gguf with --hub-token abc.")
     'Saved model.gguf with --hub-token <hidden>'
@@ -41,12 +44,18 @@ class Redactor:
         self._short_names = _distinct_names(paths)
         folders = {Path.cwd(), Path.home(), *(Path(path).absolute().parent for path in (*paths, *files))}
         self._folders = tuple(f"{folder}{os.sep}" for folder in folders if folder != folder.parent)
-        roots = {name[: name.find("/", 1) + 1] for name in tensor_names if name.startswith("/")}
-        self._name_roots = tuple(roots - {"", "/home/", "/Users/"})
+        names = list(dict.fromkeys(tensor_names))
+        self._name_roots = _graph_roots(names)
         any_path = rf"(?:{_one_of(self._folders)}|{'|'.join(_ROOTS)})(?:{_FOLDER})*{_LAST_PART}"
         self._path = re.compile(rf"{_PATH_START}(?:(?:{_one_of(self._short_names)})(?![\w/\\-]|\.\w)|{any_path})")
+        listed = "\n".join(names)
+        has_paths = "/" in listed or "\\" in listed
+        self._hidden_folders = HiddenFolders(listed, self._without_paths(listed) if has_paths else listed)
 
     def text(self, text: str) -> str:
+        return self._hidden_folders.hide(self._without_paths(text))
+
+    def _without_paths(self, text: str) -> str:
         if "…" in text:
             for path in self._short_names:
                 text = _uncut(text, path)
@@ -82,6 +91,16 @@ class Redactor:
         if path.startswith(self._name_roots) and not path.startswith(self._folders):
             return path
         return _last_parts(path, 1)
+
+
+def _graph_roots(tensor_names: Sequence[str]) -> tuple[str, ...]:
+    """The first segments, such as /encoder/, of names that start with a slash and are not paths."""
+    rooted = [name for name in tensor_names if name.startswith("/")]
+    roots = {name[: name.find("/", 1) + 1] for name in rooted}
+    # One folder proves little, since a container may well have a /model.
+    first_two = {found[0]: found[1] for found in map(_TWO_FOLDERS.match, rooted) if found}
+    local = {root for folders, root in first_two.items() if os.path.isdir(folders)}
+    return tuple(roots - local - {"", "/home/", "/Users/"})
 
 
 def _uncut(text: str, path: str) -> str:

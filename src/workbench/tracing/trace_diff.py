@@ -60,6 +60,7 @@ class TraceDiff(Diff):
         self, a: Store, b: Store, records: tuple[Record, Record], atol: float, rtol: float, executor: ExecutorLike
     ) -> None:
         self.a, self.b, self._records, self._executor = a, b, records, executor
+        self._given = a.checkpoint, b.checkpoint
         self._baseline, outputs = activations(a.checkpoint, records[0]), activations(b.checkpoint, records[1])
         self._pairings = {
             each.output.name: each for each in Parting(self._baseline, outputs, records[1], atol, rtol).pairings
