@@ -1,8 +1,11 @@
 """How time grows with the input, how much of it Python takes, and what a cluster costs."""
 
-import statistics
+import os
+import subprocess
+import sys
+import tempfile
 import time
-from unittest import mock
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -11,11 +14,9 @@ import workbench as wb
 from benchmarks.harness import Case, Verdict
 from benchmarks.inputs import TOKEN_TABLE, Inputs, random_values
 from benchmarks.targets import at_most_times
-from workbench.compare import distances
 from workbench.core.arrays import zeros
 from workbench.core.dtypes import UINT8
 from workbench.core.scan import Job, scan
-from workbench.measures import stats
 
 
 def growth_case(inputs, title, make_file, job):
@@ -54,27 +55,21 @@ def time_name_length(inputs):
     return growth_case(inputs, title, long_names, lambda store: store._repr_html_())
 
 
-def share_outside(module, kernel_name):
-    """A bound on the share of a job's CPU time under the GIL: all that is not spent in its kernel, which has none."""
-
-    def share(case):
-        kernel, inside = getattr(module, kernel_name), []
-
-        def timed(*arguments):
-            started = time.thread_time()
-            kernel(*arguments)
-            inside.append(time.thread_time() - started)
-
-        with mock.patch.object(module, kernel_name, timed):
-            started = time.process_time()
-            case.ours()
-            return 1 - sum(inside) / (time.process_time() - started)
-
-    def judge(case, times):
-        found = statistics.median(share(case) for _ in range(5))
-        return Verdict(f"{found:.1%} of CPU time in Python, of 3%", found < 0.03)
-
-    return judge
+def little_time_under_the_gil(case, times):
+    """py-spy samples this process while the job is repeated, and keeps the samples in which a thread has the GIL."""
+    rate, seconds = 500, 15
+    with tempfile.TemporaryDirectory() as folder:
+        samples = Path(folder) / "samples"
+        options = ["--gil", "--idle", "--nonblocking", "--format=raw", f"--rate={rate}", f"--duration={seconds}"]
+        command = [Path(sys.executable).with_name("py-spy"), "record", *options, "-o", samples, f"--pid={os.getpid()}"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as spy:
+            cpu, wall = time.process_time(), time.perf_counter()
+            while spy.poll() is None:
+                case.ours()
+            busy_cores = (time.process_time() - cpu) / (time.perf_counter() - wall)
+        with_gil = sum(int(line.rpartition(" ")[2]) for line in samples.read_text().splitlines())
+    share = with_gil / (rate * seconds) / busy_cores
+    return Verdict(f"GIL held for {share:.1%} of CPU time, of 3%", share < 0.03)
 
 
 def large_model(inputs, seed):
@@ -94,14 +89,14 @@ def large_model(inputs, seed):
 
 def time_gil_stats(inputs):
     path = large_model(inputs, 0)
-    target = share_outside(stats, "_stats_in_file")
-    return Case("Statistics, 4.1 GB in 253 tensors", lambda: wb.open(path).stats(), targets=[target], reads=[path])
+    targets = [little_time_under_the_gil]
+    return Case("Statistics, 4.1 GB in 253 tensors", lambda: wb.open(path).stats(), targets=targets, reads=[path])
 
 
 def time_gil_diff(inputs):
     paths = large_model(inputs, 0), large_model(inputs, 1)
-    target = share_outside(distances, "_gaps_in_files")
-    return Case("Diff of two such models", lambda: wb.diff(*paths).table, targets=[target], reads=paths)
+    targets = [little_time_under_the_gil]
+    return Case("Diff of two such models", lambda: wb.diff(*paths).table, targets=targets, reads=paths)
 
 
 def do_nothing(job, box):

@@ -51,7 +51,8 @@ def test_it_opens_displays_and_explores_with_few_open_files(deepseek):
     assert len(page.encode()) < 100_000 and "FP8" in page
     assert len(store.summary()) < 100 and len(explorer.selection) == len(store)
     assert scales["zeros"].tolist() == [16 * 56] * 59
-    assert store.check(values=False).empty
+    (finding,) = store.check(values=False).itertuples()
+    assert finding.severity == "note" and finding.message.startswith("Not checked: whether every tensor")
     explorer.close()
 
 

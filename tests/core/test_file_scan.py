@@ -21,7 +21,8 @@ def small_cuts(monkeypatch):
     """So that a few kilobytes are cut into many blocks, calls and tasks."""
     monkeypatch.setattr(file_scan, "LARGEST_PACKED", 0)
     monkeypatch.setattr(file_scan, "_BUFFER_BYTES", 1024)
-    monkeypatch.setattr(file_scan, "_CALL_BYTES", 3000)
+    monkeypatch.setattr(file_scan, "_CALL_SECONDS", 0)
+    monkeypatch.setattr(file_scan, "_FEWEST_BLOCKS", 3)
     monkeypatch.setattr(scan, "_SMALLEST_TASK", 8000)
     monkeypatch.setattr(scan, "_JOB_BYTES", 0)
 

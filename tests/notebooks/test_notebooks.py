@@ -14,9 +14,12 @@ from tests.notebooks.refresh import is_passing
 
 each_notebook = pytest.mark.parametrize("path", lessons.PATHS, ids=lambda path: path.stem)
 _MACHINE_PATH = re.compile(r"(?<![\w/.])/(home|Users|root|tmp|opt|work|var)/|[A-Z]:\\\\Users|site-packages")
+_TOUR, *_OTHERS = lessons.PATHS
 
 
-@each_notebook
+@pytest.mark.parametrize(
+    "path", [_TOUR, *(pytest.param(path, marks=pytest.mark.lessons) for path in _OTHERS)], ids=lambda path: path.stem
+)
 def test_it_runs(path, tmp_path):
     lessons.require(path)
     shutil.copy(path, tmp_path)

@@ -1,4 +1,4 @@
-"""Scanning the large float tensors of local files with kernels that read their own blocks.
+"""Scanning the float tensors of local files with kernels that read their own blocks.
 
 In a plain loop over tensors and blocks, Python holds the GIL for a twentieth of a quick scan, so many threads queue for
 it. Here a file's tensors are one job, as if they lay end to end, and one call covers many blocks. Blocks can then be
@@ -7,9 +7,10 @@ small enough to stay in a core's own cache between being read and being reduced.
 
 import os
 import threading
+import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from operator import iadd
@@ -28,7 +29,9 @@ from workbench.core.stored import StoredArray
 from workbench.core.types import Array
 
 _BUFFER_BYTES = 512 << 10  # for the blocks of all listings together
-_CALL_BYTES = 64 << 20  # of each listing; an interrupt is seen only between calls
+_CALL_SECONDS, _FEWEST_BLOCKS = 0.02, 16  # for one call of a kernel; an interrupt is seen only between calls
+_TASK_BYTES = 128 << 20  # of each listing
+_FEW_SMALL = 1000  # tensors; more than this are quicker to read in packs
 _KERNEL_TYPES = {dtypes.BFLOAT16: np.uint16, dtypes.FLOAT16: np.int16, dtypes.FLOAT32: np.float32}
 
 
@@ -51,7 +54,7 @@ class _Tensors(NamedTuple):
     """Those of one job: they have one file and one dtype in each listing."""
 
     rows: list[int]
-    starts: Array  # of each, and then the end of the last, in values, as if they lay end to end
+    starts: list[int]  # of each, and then the end of the last, in values, as if they lay end to end
     offsets: list[Array]  # for each listing, where each is in its file
 
 
@@ -74,7 +77,8 @@ def scan_in_files(
     kernel = partial(_scan_piece, reduction.kernel, reduction.record)
     results: dict[int, Any] = {}
     given_up = set()
-    for pieces in scan_pieces(jobs, kernel, iadd, executor=executor, label=reduction.label):
+    task = _TASK_BYTES * len(listings)
+    for pieces in scan_pieces(jobs, kernel, iadd, executor=executor, label=reduction.label, usual_task=task):
         for found in pieces or ():
             for row, fields, failed in zip(found.rows, found.totals.tolist(), found.failed.tolist(), strict=True):
                 part = reduction.result._make(fields)
@@ -86,7 +90,10 @@ def scan_in_files(
 
 def _jobs(listings: Sequence[Listing], rows: Array) -> list[Job]:
     groups: dict[tuple[Any, ...], dict[int, list[int]]] = defaultdict(dict)  # by files and dtypes: each row's offsets
-    for row in rows[listings[0].nbytes[rows] > LARGEST_PACKED].tolist():
+    sizes = listings[0].nbytes[rows]
+    is_large = sizes > LARGEST_PACKED
+    takes_small_ones = is_large.any() and np.count_nonzero(~is_large) <= _FEW_SMALL
+    for row in rows[sizes > 0 if takes_small_ones else is_large].tolist():
         arrays = [array for listing in listings if _can_be_read_by_a_kernel(array := listing.array(row))]
         if len(arrays) == len(listings):
             groups[tuple((array.source, array.dtype) for array in arrays)][row] = [array.offset for array in arrays]
@@ -94,7 +101,7 @@ def _jobs(listings: Sequence[Listing], rows: Array) -> list[Job]:
     for files_and_dtypes, offsets in groups.items():
         in_order = sorted(offsets, key=offsets.__getitem__)
         starts = [0, *accumulate(listings[0].params[in_order].tolist())]
-        tensors = _Tensors(in_order, np.array(starts), list(np.array([offsets[row] for row in in_order]).T.copy()))
+        tensors = _Tensors(in_order, starts, list(np.array([offsets[row] for row in in_order]).T.copy()))
         # These stand for the tensors end to end, so that the scan can cut and count the work. They are never read.
         joined = tuple(StoredArray(source, 0, (starts[-1],), dtype) for source, dtype in files_and_dtypes)
         block = _BUFFER_BYTES // (len(joined) * max(array.dtype.block_bytes for array in joined))
@@ -113,26 +120,37 @@ def _can_be_read_by_a_kernel(array: LazyArray) -> TypeGuard[StoredArray]:
     )
 
 
-def _buffers(job: Job, values: int) -> list[Array]:
-    """One for each listing. A thread keeps its own until the job ends."""
-    cache, thread = job_cache.current(), threading.get_ident()
-    if thread not in cache:
-        cache[thread] = [
-            read_buffer(values * array.dtype.block_bytes, int(offsets[0])).view(_KERNEL_TYPES[array.dtype])
-            for array, offsets in zip(job.arrays, job.context.offsets, strict=True)
-        ]
-    return cache[thread]  # type: ignore[no-any-return]
-
-
 def _scan_piece(kernel: Callable[..., None], record: np.dtype, piece: Piece) -> list[_Found]:
-    arrays: Any = piece.job.arrays
+    """Scanning has emptied the processor's caches, so each line here costs many times what it usually does."""
     tensors, (block,) = piece.job.context, piece.tile
-    first, stop = piece.start * block, min(piece.stop * block, arrays[0].shape[0])
+    first, stop = piece.start * block, min(piece.stop * block, tensors.starts[-1])
     low, high = bisect_right(tensors.starts, first) - 1, bisect_left(tensors.starts, stop)
     found = _Found(tensors.rows[low:high], np.zeros(high - low, record), np.zeros(high - low, bool))
-    files, offsets = descriptors([array.source for array in arrays]), [each[low:high] for each in tensors.offsets]
-    places = list(zip(files, offsets, _buffers(piece.job, block), strict=True))
-    step = _CALL_BYTES // arrays[0].dtype.block_bytes
-    for start in unless_stopped(range(first, stop, step)):
-        kernel(tensors.starts[low : high + 1], start, min(start + step, stop), found.totals, found.failed, *places)
+    cache, thread = job_cache.current(), threading.get_ident()
+    reader = cache.get(thread) or cache.setdefault(thread, _Reader(piece.job, block))
+    offsets = [each[low:high] for each in tensors.offsets]
+    places = list(zip(descriptors(reader.files), offsets, reader.buffers, strict=True))
+    starts = np.array(tensors.starts[low : high + 1])
+    for start, end in unless_stopped(reader.calls(first, stop)):
+        kernel(starts, start, end, found.totals, found.failed, *places)
     return [found]
+
+
+class _Reader:
+    """What one thread keeps from one piece of a job to the next."""
+
+    def __init__(self, job: Job, block: int) -> None:
+        self.files: list[Any] = [array.source for array in job.arrays]
+        self.buffers = [
+            read_buffer(block * array.dtype.block_bytes, int(offsets[0])).view(_KERNEL_TYPES[array.dtype])
+            for array, offsets in zip(job.arrays, job.context.offsets, strict=True)
+        ]
+        self._fewest_values = self._values = _FEWEST_BLOCKS * block
+
+    def calls(self, first: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The values for each call of the kernel: as many as the last one's speed allows. No sum depends on it."""
+        while first < stop:
+            end, started = min(first + self._values, stop), time.perf_counter()
+            yield first, end
+            seconds = max(time.perf_counter() - started, 1e-6)
+            first, self._values = end, max(self._fewest_values, int((end - first) * _CALL_SECONDS / seconds))

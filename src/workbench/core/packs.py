@@ -51,6 +51,8 @@ def find_packs(listings: Sequence[Listing], rows: Array, groups: Array | None = 
 
     A pack's tensors lie together in every one of the listings, and have the same number in the column `groups`.
     """
+    if not len(rows):
+        return [], []
     groups = np.zeros(len(rows), np.int64) if groups is None else groups[rows]
     numbers = np.array([_pack_numbers(listing, rows, groups) for listing in listings])
     is_packed = (numbers != _NO_PACK).all(axis=0)

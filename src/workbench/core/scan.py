@@ -31,8 +31,7 @@ BLOCK_BYTES = 2 << 20  # smaller blocks fit a nearer cache, but lose more to Pyt
 REMOTE_BLOCK_BYTES = 4 << 20
 # For kernels that keep up with reading: with half as many blocks they hold the GIL half as long.
 LARGE_BLOCK_BYTES = 4 << 20
-# Starting a task holds the GIL for about 0.1 ms. Progress moves only as tasks end, so slow sources get smaller ones.
-_SMALLEST_TASK, _USUAL_TASK, _REMOTE_TASK = 4 << 20, 128 << 20, 64 << 20
+_SMALLEST_TASK, _USUAL_TASK = 4 << 20, 64 << 20
 _MOST_TASKS = 2000  # few enough for a cluster's scheduler
 _JOB_BYTES = 64 << 10  # the cost of starting a job, as bytes that could be scanned meanwhile
 MOST_THREADS = 16  # beyond this the GIL is the limit, and memory would pass its bound
@@ -148,16 +147,19 @@ def scan_pieces(
     executor: ExecutorLike = None,
     label: str = "Scanning",
     most_threads: int = MOST_THREADS,
+    usual_task: int = _USUAL_TASK,
 ) -> list[Partial | None]:
-    """The same for a kernel that loops over `piece.blocks()` itself, which costs less and lets it keep state."""
+    """The same for a kernel that loops over `piece.blocks()` itself, which costs less and lets it keep state.
+
+    `usual_task` is in bytes. Each task holds the GIL for about 0.15 ms, and progress moves only as tasks end.
+    """
     sources = [{source for array in job.arrays for source in array.sources()} for job in jobs]
     remote = any(source.remote for found in sources for source in found)
     sizes = [sum(array.size * array.dtype.carrier.itemsize for array in job.arrays) for job in jobs]
     total = sum(sizes)
     in_order = [any(source.sequential for source in found) for found in sources]
     work = total + _JOB_BYTES * len(jobs)
-    usual = _REMOTE_TASK if remote else _USUAL_TASK
-    task_bytes = max(_SMALLEST_TASK, min(work // (2 * most_threads), usual), work // _MOST_TASKS)
+    task_bytes = max(_SMALLEST_TASK, min(work // (2 * most_threads), usual_task), work // _MOST_TASKS)
     runs = noted_runs.get()
 
     def tasks() -> Iterator[_Task[Partial]]:
