@@ -17,6 +17,7 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
 from workbench.core.tiles import Shape
+from workbench.models import lora_names
 from workbench.names.alignment import shapes_of
 
 _PlainShapes = dict[str, tuple[Annotated[int, msgspec.Meta(ge=0)], ...]]
@@ -95,17 +96,14 @@ def without_values(shapes: Mapping[str, Shape | None], source: str, name: str) -
     return Checkpoint(Listing.of(arrays), source, name=name)
 
 
-_LORA_HALF = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_(?:embedding_)?([AB])(?:\.|$)")
-
-
 def from_adapter_config(config: Mapping[str, Any], found: Checkpoint) -> Expected:
     """An adapter's own tensors, with the rank that adapter_config.json gives each."""
     if type(config.get("r")) is not int:
         raise ArgumentError("This adapter config has no rank `r`. Pass the wrapped model as `expected`.")
     shapes = shapes_of(found.listing)
     for name, shape in shapes.items():
-        if (half := _LORA_HALF.match(name)) and len(shape) > 1:
-            axis, rank = "AB".index(half[2]), _rank_of(half[1], config)
+        if (match := lora_names.PEFT_HALF.match(name)) and len(shape) > 1:
+            axis, rank = "AB".index(match["half"]), _rank_of(match["module"], config)
             # PEFT puts the pairs of several experts end to end.
             if not (config.get("target_parameters") and shape[axis] % max(rank, 1) == 0):
                 shapes[name] = with_size(shape, axis, rank)

@@ -11,12 +11,8 @@ from math import prod
 
 from workbench.diagnosis.case import Case
 from workbench.diagnosis.records import Change, Sizes
-from workbench.models import hints, meanings
+from workbench.models import hints, layer_names, meanings
 from workbench.models.hints import module_of
-
-_WEIGHT = re.compile(r"(weight(_(v|orig|[ih]h\w*))?|(kernel|/weights)(:0)?|original1|(?<![^./])w(_0)?)$")
-_KERNEL = re.compile(r"(kernel|/weights)(:0)?$")  # with the outputs on the last axis
-_TABLE_LEAF = re.compile(r"[./](weight|embeddings?)$")
 
 
 class Flow(Enum):
@@ -40,7 +36,11 @@ def bias_of(name: str) -> str:
 
 def is_lookup(case: Case, change: Change) -> bool:
     """Whether it is a table. A Linear may be called `embed` too, but has a bias."""
-    if len(change.shape) != 2 or not _TABLE_LEAF.search(change.kind) or bias_of(change.names[0]) in case.want:
+    if (
+        len(change.shape) != 2
+        or not layer_names.TABLE_LEAF.search(change.kind)
+        or bias_of(change.names[0]) in case.want
+    ):
         return False
     own_name = re.split(r"[./]", module_of(change.kind))[-1]
     return hints.is_token_table(change.kind) or (hints.is_table(own_name) and "proj" not in own_name)
@@ -71,11 +71,11 @@ def flow_of(case: Case, change: Change) -> Flow:
         return Flow.VECTOR
     if is_lookup(case, change):
         return Flow.ROWS if change.axis == 0 else Flow.GIVES
-    if not _WEIGHT.search(change.kind):
+    if not layer_names.WEIGHT.search(change.kind):
         if prod(change.shape) == change.theirs:
             return Flow.VECTOR
         return Flow.GIVES if _is_bare_last_layer(case, change) else Flow.OTHER
-    if _KERNEL.search(change.kind):
+    if layer_names.KERNEL.search(change.kind):
         outputs, inputs = rank - 1, rank - 2
     elif rank == 5 and change.shape[0] == 1:  # StyleGAN's modulated convolutions have a batch axis
         outputs, inputs = 1, 2

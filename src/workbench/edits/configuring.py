@@ -7,11 +7,11 @@ from typing import Any
 from workbench.core.checkpoint import Baseline, Checkpoint
 from workbench.core.errors import ArgumentError
 from workbench.core.text import some
-from workbench.formats.gguf.config import metadata_keys
 from workbench.formats.gguf.metadata import ARRAY, Metadata
 from workbench.formats.gguf.writer import model_field
 from workbench.models.config import TEXT_KEY, TIE_KEY, Config, text_part
 from workbench.models.contradictions import has_loaders_config
+from workbench.models.gguf_keys import metadata_keys
 
 _NAMES_THE_MODEL = ("model_type", "architectures")
 _ROPE = "rope_parameters"

@@ -14,9 +14,9 @@ from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
 from workbench.core.tiles import Box, Shape
 from workbench.core.types import Array
+from workbench.models.containers import WEIGHTS_KEYS
 
 _FLAX_LEAVES = frozenset({"kernel", "embedding"})
-_WEIGHTS_KEYS = frozenset({"model", "module", "net", "network", "weights", "params", "state", "ema", "generator"})
 # A GPU writes straight into pinned memory, with no staging copy. torch keeps that memory, so it is for a scan's blocks.
 _PINNED_BYTES = range(256 << 10, (8 << 20) + 1)
 
@@ -120,7 +120,7 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
 def _wraps_weights(source: Any) -> bool:
     """Whether the weights are one entry among others, as in what `torch.load` gives for a training checkpoint."""
     return isinstance(source, Mapping) and any(
-        isinstance(value, Mapping) and (key in _WEIGHTS_KEYS or hasattr(value, "_metadata"))  # a state dict has one
+        isinstance(value, Mapping) and (key in WEIGHTS_KEYS or hasattr(value, "_metadata"))  # a state dict has one
         for key, value in source.items()
     )
 

@@ -18,13 +18,20 @@ from workbench.core.tiles import Shape
 from workbench.lora.form import Lora, Update
 from workbench.models import families
 from workbench.models.config import HIDDEN_KEYS, size_of
+from workbench.models.experts import (
+    DOWN,
+    GATE,
+    GATE_UP,
+    MIXTRAL_PROJECTIONS,
+    STACKS,
+    UP,
+    from_mlx_name,
+    usual_projection,
+)
 from workbench.models.family import Order
-from workbench.models.spellings import EXPERT_PROJECTIONS
 
-GATE_UP, GATE, UP, DOWN = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
-STACKS = (GATE_UP, GATE, UP, DOWN)  # in the order in which transformers defines them
 _ONE_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<number>\d+)\.(?P<projection>\w+)\.weight")
-_OLD_SPELLING = {new: old for old, new in EXPERT_PROJECTIONS.items()}
+_OLD_SPELLING = {new: old for old, new in MIXTRAL_PROJECTIONS.items()}
 _READS_STACKS_AS_OUT_BY_IN = (0, 19, 1)  # PEFT took every stack for (experts, in, out) before this version
 
 
@@ -78,8 +85,7 @@ def _is_flipped(lora: Lora, module: str, base: Checkpoint | None) -> bool:
     if rows != columns and (hidden := size_of(config, *HIDDEN_KEYS)) in (rows, columns):
         return hidden == (columns if update.parameter == DOWN else rows)
     version = tuple(map(int, re.findall(r"\d{1,9}", str(lora.config.get("peft_version")))[:3]))
-    experts = families.family_of(config).experts
-    if version >= _READS_STACKS_AS_OUT_BY_IN and not (experts and experts.stacked_transposed):
+    if version >= _READS_STACKS_AS_OUT_BY_IN and not families.family_of(config).stacks_experts_transposed:
         return False
     raise ArgumentError(
         f"{module!r:.300} is the only stack of its layer that is adapted, and nothing shows which axis of its update, "
@@ -119,7 +125,7 @@ def one_by_one(lora: Lora, names: Collection[str]) -> Lora:
         if update.kind != "experts":
             updates[module] = update
             continue
-        experts, _, projection = module.replace(".switch_mlp.", ".experts.").rpartition(".")  # MLX's word
+        experts, _, projection = from_mlx_name(module).rpartition(".")
         if projection not in spellings:
             projection = _OLD_SPELLING.get(projection, projection)
         updates |= {f"{experts}.{number}.{projection}": each for number, each in enumerate(update.matrices())}
@@ -132,7 +138,7 @@ def stacked(arrays: Mapping[str, LazyArray]) -> dict[str, LazyArray]:
     layers: dict[str, dict[str, dict[int, LazyArray]]] = {}
     for name, array in arrays.items():
         found = _ONE_EXPERT.fullmatch(name)
-        if found and (projection := EXPERT_PROJECTIONS.get(found["projection"], found["projection"])) in STACKS:
+        if found and (projection := usual_projection(found["projection"])) in STACKS:
             layers.setdefault(found["experts"], {}).setdefault(projection, {})[int(found["number"])] = array
         else:
             result[name] = array

@@ -1,7 +1,6 @@
 """An adapter from the difference of two models: a truncated SVD of each matrix, and the other changes kept whole."""
 
 import operator
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,17 +18,15 @@ from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike, Job, scan
 from workbench.core.tiles import Box
 from workbench.core.types import Array
-from workbench.lora import experts
 from workbench.lora.comparing import Models, line_up
 from workbench.lora.dialects import peft
 from workbench.lora.fitting import is_conv1d
 from workbench.lora.form import Extraction, Kind, Lora, Loss, Outside, Update, unstack
 from workbench.measures import singular
+from workbench.models import hints
+from workbench.models.experts import DOWN, ROUTERS, STACKS
 from workbench.models.roles import LOOKUP_TABLES, Role, role_of
 
-# Matrices that may be looked up or added, and not multiplied. PEFT would wrap them wrongly, or not at all.
-_PERHAPS_A_TABLE = re.compile(r"(emb|relative_attention_bias|table|token|queries|codebook)[^.]*\.weight$")
-_ROUTERS = ("gate", "router")
 _LEAVES_OF_A_LAYER = {"weight", "bias"}
 
 
@@ -72,7 +69,7 @@ def _kind_of(name: str, models: Models) -> Kind | None:
     if array.shape != models.before[name].shape or not array.dtype.is_floating or not array.size:
         return None
     module, _, leaf = name.rpartition(".")
-    if len(array.shape) == 3 and leaf in experts.STACKS and module.endswith(".experts"):
+    if len(array.shape) == 3 and leaf in STACKS and module.endswith(".experts"):
         return "experts" if name not in models.transposed_stacks else None
     if len(array.shape) != 2 or leaf != "weight" or not module:
         return None
@@ -83,13 +80,14 @@ def _kind_of(name: str, models: Models) -> Kind | None:
         return "embedding" if name == ends.table else "linear"
     # torch's MultiheadAttention reads the weight of its out_proj, and never calls it.
     is_bypassed = f"{module.rpartition('.')[0]}.in_proj_weight" in models.after
-    return None if role_of(name) in LOOKUP_TABLES or _PERHAPS_A_TABLE.search(name) or is_bypassed else "linear"
+    # PEFT would wrap a table wrongly, or not at all.
+    return None if hints.may_be_looked_up(name) or is_bypassed else "linear"
 
 
 def _is_router(module: str, models: Models) -> bool:
     """A router is no linear layer in transformers 5, so PEFT adapts its parameter."""
     parent, _, last = module.rpartition(".")
-    return last in _ROUTERS and f"{parent}.experts.{experts.DOWN}" in models.after
+    return last in ROUTERS and f"{parent}.experts.{DOWN}" in models.after
 
 
 def _subtract(after: DType, before: DType, new: Array, old: Array) -> Array:
@@ -183,7 +181,7 @@ def _kept_whole(
             whole |= {other: after[other] for other in (f"{module}.weight", f"{module}.bias") if other in after}
         else:
             # Each adapted parameter wraps its module once more.
-            wraps = (module in updates) + sum(f"{module}.{stack}" in updates for stack in experts.STACKS)
+            wraps = (module in updates) + sum(f"{module}.{stack}" in updates for stack in STACKS)
             whole[module + ".base_layer" * wraps + name.removeprefix(module) if module else leaf] = after[name]
     decoded = {
         name: cast_array(array, FLOAT32, name=name) for name, array in whole.items() if array.dtype.kind == "block"

@@ -12,6 +12,7 @@ from workbench.lora.dialects import kohya
 from workbench.lora.form import ROW_ORDER_ADVICE, Lora, Update
 from workbench.models import families, gguf_names
 from workbench.models.config import HEAD_SIZE_KEYS, HIDDEN_KEYS, size_of
+from workbench.models.experts import from_mlx_name
 from workbench.models.parts import tower_of
 from workbench.models.renamed_on_load import names_on_load
 from workbench.models.roles import Role, role_of
@@ -83,8 +84,7 @@ def architecture_for(lora: Lora, base: Checkpoint | None) -> str | None:
 
 def to_gguf_names(names: Iterable[str], architecture: str | None) -> dict[str, str]:
     """GGUF's name for each tensor that has one. With no architecture, names are taken to be like Llama's."""
-    # "switch_mlp" is MLX's word for stacked experts.
-    spelt = {name.replace(".switch_mlp.", ".experts."): name for name in names if not tower_of(name)}
+    spelt = {from_mlx_name(name): name for name in names if not tower_of(name)}
     found = gguf_names.gguf_names_of(spelt, architecture or "llama")
     # In GGUF every matrix is a "weight", and transformers' stacks of experts are not.
     return {spelt[name]: new if new.endswith((".weight", ".bias")) else f"{new}.weight" for name, new in found.items()}

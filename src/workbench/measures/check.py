@@ -15,18 +15,9 @@ from workbench.core.types import Array
 from workbench.core.verifying import Mismatch, verified
 from workbench.formats.ranks.agreement import unequal_copies
 from workbench.measures.stats import stats_columns
+from workbench.models.usual_values import MASK, MAY_BE_ZERO, SCALAR_STATE
 
 _PARAMETER = re.compile(r"(^|[./])(weight|bias)$")
-# Words such as "mask" count only in a name's last segment: `mask_decoder.fc.weight` is an ordinary weight.
-_MAY_BE_ZERO = re.compile(
-    r"lora[_.]?(b|up|embedding_a)|token_type"  # untrained
-    r"|optimizer|opt_states?\b|(^|[./])state[./]\d+[./]"  # an optimiser's state
-    r"|(bias|zero|mask|_token|exp_avg|momentum|cache|constant)[^./]*$",
-    re.I,
-)
-_MASK = re.compile(r"mask[^./]*$|\battn\.bias$", re.I)  # GPT-2's attn.bias is a mask, and its c_attn.bias is not
-# One number that starts at Inf: a best loss, an observer's range, a Lightning callback's score, an ONNX constant.
-_SCALAR_STATE = re.compile(r"best|m(in|ax)_(val|loss)|^callbacks\.|constant|onnx::", re.I)
 
 Position = tuple[int, ...]
 
@@ -144,7 +135,7 @@ def _not_finite(listing: Listing, nans: Array, infs: Array, executor: ExecutorLi
     for (row, kind, count), first in zip(cases, firsts, strict=True):
         name = listing.names[row]
         where = f", the first at {first[0]}" if first and first[0] else ""
-        meant = kind == "Inf" and (_MASK.search(name) or (listing.params[row] == 1 and _SCALAR_STATE.search(name)))
+        meant = kind == "Inf" and (MASK.search(name) or (listing.params[row] == 1 and SCALAR_STATE.search(name)))
         severity: Severity = "note" if meant else "error"
         advice = (
             "Masks and running bounds hold Inf on purpose."
@@ -162,7 +153,7 @@ def _all_zero(listing: Listing, zeros: Array) -> list[Finding]:
     for row in listing.order[((zeros == listing.params) & (listing.params > 0))[listing.order]].tolist():
         name, is_matrix = listing.names[row], sum(size > 1 for size in listing.shapes[row]) > 1
         if is_matrix and listing.dtypes[row].is_floating:
-            meant = _MAY_BE_ZERO.search(name)
+            meant = MAY_BE_ZERO.search(name)
             advice = (
                 "That is usual for such a tensor before training."
                 if meant

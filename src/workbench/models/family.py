@@ -126,6 +126,11 @@ class Family:
     def name(self) -> str:
         return self.model_types[0].removesuffix("_text") if self.model_types else ""
 
+    @property
+    def stacks_experts_transposed(self) -> bool:
+        """Whether Hugging Face stacks its experts as (experts, in, out), which a square shape would hide."""
+        return self.experts is not None and self.experts.stacked_transposed
+
     def is_transposed(self, name: str) -> bool:
         """Whether Hugging Face stores this weight, or this module's, as (in, out)."""
         return _last_module(name) in self.transposed

@@ -19,6 +19,7 @@ from workbench.core.types import Array
 from workbench.models import families
 from workbench.models.config import stated_heads
 
+TABLE, HEAD = "token_embd.weight", "output.weight"
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _GGUF_NAME = re.compile(r"((enc|dec)\.)?blk\.\d+\.\w+\.(weight|bias)|(token_embd|output_norm)\.weight")
 _Q_OR_K = re.compile(r"blk\.\d+\.attn_([qk])(\.weight|\.bias|\.weight\.lora_?[bB])?")

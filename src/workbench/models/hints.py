@@ -8,7 +8,8 @@ import re
 from functools import lru_cache
 
 from workbench.models import roles
-from workbench.models.roles import Role, role_of
+from workbench.models.parts import CAUSAL_MASK, DERIVED_BUFFER
+from workbench.models.roles import LOOKUP_TABLES, Role, role_of
 
 # Mamba's in_proj is no attention, so that name counts only where `role_of` says so.
 _ROLE_OF_MODULE = {
@@ -29,6 +30,11 @@ _TASK_HEAD = re.compile(
     r"(?<![^./])(cls|pooler|seq_relationship|sop_classifier|vocab_\w+|qa_outputs|pre_classifier|v_head|value_head"
     r"|multiple_choice_head|discriminator_predictions|generator_predictions|lm_head[./]\w+(?=[./]))(?![^./])"
 )
+_PERHAPS_A_TABLE = re.compile(r"(emb|relative_attention_bias|table|token|queries|codebook)[^.]*\.weight$")
+_NOT_A_TABLE = re.compile(r"proj|conv|linear|pos_bias_|mlp|(?<![^./])\*\.weight$")
+_OTHER_POSITIONS = re.compile(r"(?<![^./])(pe|te|temporal_embed\w*|time_embed)$")  # sinusoids, and a video's frames
+_WINDOW_BUFFER = re.compile(r"relative_(coord|position_index)|attn_mask|rel_pos_[hw]")
+_TEXT = re.compile(r"text|language|wpe|embed_positions")
 _PATCHES = re.compile(r"image|img|patch|cls_token|pos_embed\b|relative_position_bias")
 
 
@@ -100,6 +106,29 @@ def is_positional(name: str) -> bool:
 def is_table(name: str) -> bool:
     """Whether its rows are looked up, for tokens, positions or anything else, and not multiplied."""
     return bool(_TABLE.search(name)) or is_positional(name) or is_token_table(name)
+
+
+def may_be_looked_up(name: str) -> bool:
+    """Whether this matrix may be looked up or added, and not multiplied. In doubt, it may."""
+    return role_of(name) in LOOKUP_TABLES or bool(_PERHAPS_A_TABLE.search(name))
+
+
+def is_position_table(name: str) -> bool:
+    """Whether it has a row for each position, and is not a layer or a mask that works on positions."""
+    if _NOT_A_TABLE.search(name) or DERIVED_BUFFER.search(name) or _WINDOW_BUFFER.search(name):
+        return False
+    return is_positional(name) or bool(_OTHER_POSITIONS.search(name))
+
+
+def is_sized_by_positions(name: str) -> bool:
+    """Whether it is a mask or an index whose size follows the length of a sequence, an image or a window."""
+    if "inv_freq" in name:  # sized by the head
+        return False
+    return any(pattern.search(name) for pattern in (DERIVED_BUFFER, CAUSAL_MASK, _WINDOW_BUFFER))
+
+
+def is_about_text(name: str) -> bool:
+    return bool(_TEXT.search(name))
 
 
 def is_about_patches(name: str) -> bool:

@@ -21,8 +21,6 @@ TORCH_LEAVES = {
     **dict.fromkeys(("mean", "moving_mean"), "running_mean"),
     **dict.fromkeys(("var", "moving_variance"), "running_var"),
 }
-# Mixtral's experts, under the names that stacked experts have.
-EXPERT_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 Meanings = dict[str, set[str]]  # each meaning, with the words that say it
 

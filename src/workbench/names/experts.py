@@ -9,14 +9,13 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
 from workbench.models import families
+from workbench.models.experts import GGUF_STACK, usual_projection
 from workbench.models.gguf_names import architecture_of
-from workbench.models.spellings import EXPERT_PROJECTIONS
 
 _EXPERT = re.compile(
     r"(?<![^.])layers\.(?P<layer>\d+)\.\w+\.experts\.(?:(?P<expert>\d+)\.)?"
-    r"(?P<module>w[123]|(?:gate|up|down|gate_up)_proj)(?:\.weight)?$"
+    r"(?P<projection>w[123]|(?:gate|up|down|gate_up)_proj)(?:\.weight)?$"
 )
-_GGUF_STACK = re.compile(r"^blk\.(?P<layer>\d+)\.(?P<expert>)ffn_(?P<module>gate|up|down)_exps\.weight$")
 
 
 class _Stack(NamedTuple):
@@ -29,21 +28,20 @@ Stacks = dict[tuple[str, str], _Stack]  # by layer and projection
 
 def _projections(module: str) -> list[str]:
     """Which of gate, up and down a module holds."""
-    return EXPERT_PROJECTIONS.get(module, module).removesuffix("_proj").split("_")
+    return usual_projection(module).removesuffix("_proj").split("_")
 
 
 def _stacks_transposed(checkpoint: Checkpoint) -> bool:
-    """Whether Hugging Face stacks this family's experts as (in, out), which a square shape would hide."""
     known = families.family_of(checkpoint.config), families.by_architecture(architecture_of(checkpoint))
-    return any(family.experts and family.experts.stacked_transposed for family in known)
+    return any(family.stacks_experts_transposed for family in known)
 
 
 def _stacks(listing: Listing) -> Stacks:
     stacks: Stacks = {}
     for name, shape in zip(listing.names.tolist(), listing.shapes.tolist(), strict=True):
-        match = len(shape) == 3 and (_GGUF_STACK.search(name) or _EXPERT.search(name))
-        if match and not match["expert"]:
-            array, projections = listing[name], _projections(match["module"])
+        match = len(shape) == 3 and (GGUF_STACK.fullmatch(name) or _EXPERT.search(name))
+        if match and not match.groupdict().get("expert"):
+            array, projections = listing[name], _projections(match["projection"])
             rows = array.shape[1] // len(projections)
             for number, projection in enumerate(projections):
                 if (match["layer"], projection) in stacks:
@@ -75,7 +73,7 @@ def experts_like(stacked: Checkpoint, other: Checkpoint) -> Listing | None:
         match = _EXPERT.search(name)
         if not match or name in listing or not (match["expert"] or stacked.format == "gguf"):
             continue
-        projections = _projections(match["module"])
+        projections = _projections(match["projection"])
         parts = [stacks[key] for projection in projections if (key := (match["layer"], projection)) in stacks]
         if len(parts) == len(projections) and (array := _part([part.array for part in parts], match["expert"])):
             made.setdefault(tuple(part.source for part in parts), {})[name] = array

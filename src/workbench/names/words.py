@@ -4,11 +4,9 @@ import re
 from enum import IntEnum
 from functools import lru_cache
 
-from workbench.models import spellings
+from workbench.models import layer_names, spellings
 from workbench.models.spellings import Meanings
 
-# A last segment that says what kind of tensor this is, and not which one.
-_LEAF = re.compile(r"weight|bias|scale|zero|absmax|running_|exp_avg|num_batches|quant_|g_idx|inv_freq|position_ids")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 # A norm after attention and a norm before the MLP may be the same norm.
 _BETWEEN_SUBLAYERS = {("post", "attention"), ("pre", "mlp")}
@@ -28,7 +26,7 @@ def plain_leaf(segment: str) -> str | None:
     """The usual spelling of a last segment such as "kernel", or None where that segment is a name of its own."""
     if segment in spellings.TORCH_LEAVES:
         return spellings.TORCH_LEAVES[segment]
-    return segment if _LEAF.search(segment) else None
+    return segment if layer_names.LEAF.search(segment) else None
 
 
 @lru_cache(maxsize=4096)

@@ -15,7 +15,7 @@ from workbench.core.names import NameParts, factorize, natural_sorted
 from workbench.core.text import plural, some
 from workbench.formats.gguf.metadata import Metadata
 from workbench.formats.gguf.writer import GgufWriter
-from workbench.models import hints
+from workbench.models import hints, layer_names
 from workbench.models.blocks import FOLDED, find_blocks, fold_lists
 from workbench.models.config import LAYERS_KEYS, stated_size
 from workbench.models.contradictions import is_stray
@@ -34,7 +34,6 @@ from workbench.saving.options import SaveOptions
 from workbench.saving.target import Target
 
 _PARTIAL = "pass partial=True (--partial on the command line)"
-_UNET_ENDS = ("conv_in", "conv_out")
 
 
 def to_save(checkpoint: Checkpoint, target: Target, options: SaveOptions) -> tuple[Checkpoint, list[str]]:
@@ -147,7 +146,7 @@ def _needed(checkpoint: Checkpoint, left_out: list[str], target: Target) -> list
         if _is_spare(module, target) or is_switched(module, checkpoint) or is_stray(module, checkpoint):
             return False
         # A head with a name of its own, such as `regressor`, lies beside the module that holds the blocks.
-        if _root(module) in roots or _root(module) in _UNET_ENDS:
+        if _root(module) in roots or _root(module) in layer_names.UNET_ENDS:
             return True
         return hints.is_table(module) or hints.is_norm(module) or bool(DERIVED_BUFFER.search(module))
 

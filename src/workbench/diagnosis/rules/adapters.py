@@ -1,25 +1,18 @@
 """LoRA and other adapters: on one side only, or of another rank."""
 
-import re
-
 from workbench.core.text import plural
 from workbench.diagnosis.case import Case
 from workbench.diagnosis.kinds import by_kind, fold, like
 from workbench.diagnosis.records import by_sizes
-from workbench.models.parts import (
-    ADAPTER,
-)
-
-_DOWN = re.compile(r"(?<![^./])(lora_(embedding_)?A|lora_down|lora[._]down|lora_a)(?![^./])")
-_UP = re.compile(r"(?<![^./])(lora_(embedding_)?B|lora_up|lora[._]up|lora_b)(?![^./])")
-_ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.(?!weight$|bias$)[^.]+")
+from workbench.models import lora_names
+from workbench.models.parts import ADAPTER
 
 
 def adapter_name(case: Case) -> None:
     """Known by name alone, since the rank may differ too."""
     extra, claims = set(case.extra(ADAPTER.search)), dict[str, list[str]]()
     for name in case.missing(ADAPTER.search) if extra else ():
-        claims.setdefault(_ADAPTER_NAME.sub(r"\1", name), []).append(name)
+        claims.setdefault(lora_names.as_peft_saves(name), []).append(name)
     if moves := {saved: names[0] for saved, names in claims.items() if saved in extra and len(names) == 1}:
         evidence = "PEFT leaves the adapter's name, such as 'default', out of the names that it saves."
         advice = "Load it with load_adapter or set_peft_model_state_dict, or put that segment in."
@@ -85,11 +78,13 @@ def merged_linear(case: Case) -> None:
     """peft before 0.3 adapted some parts of a fused layer, q and v say, with one A and a grouped convolution for B."""
     mismatched = case.mismatched()
     ups = [
-        name for name, (ours, theirs) in mismatched.items() if _UP.search(name) and (ours[2:], len(theirs)) == ((1,), 2)
+        name
+        for name, (ours, theirs) in mismatched.items()
+        if lora_names.UP.search(name) and (ours[2:], len(theirs)) == ((1,), 2)
     ]
     if not ups:
         return
-    downs = [down for name in ups if (down := name.replace("lora_B", "lora_A")) in mismatched]
+    downs = [down for name in ups if (down := lora_names.peft_down_for(name)) in mismatched]
     case.close(
         "adapter of an old peft",
         "fix_config",
@@ -103,10 +98,9 @@ def merged_linear(case: Case) -> None:
 def rank(case: Case) -> None:
     ranks = [
         change
-        for pattern, axis in ((_DOWN, 0), (_UP, 1))
+        for pattern, axis in ((lora_names.DOWN, 0), (lora_names.UP, 1))
         for change in case.changes(pattern.search)
-        # MLX stores both halves the other way round.
-        if change.axis == (1 - axis if re.search(r"\.lora_[ab]$", change.kind) else axis)
+        if change.axis == (1 - axis if lora_names.is_stored_transposed(change.kind) else axis)
     ]
     for (ours, theirs), changes in by_sizes(ranks).items():
         case.report(
@@ -121,7 +115,9 @@ def rank(case: Case) -> None:
 def other_base(case: Case) -> None:
     """With the rank settled, what differs in an adapter alone is the size of the layers that it adapts."""
     changes = case.changes()
-    if not changes or not all(_DOWN.search(change.kind) or _UP.search(change.kind) for change in changes):
+    if not changes or not all(
+        lora_names.DOWN.search(change.kind) or lora_names.UP.search(change.kind) for change in changes
+    ):
         return
     sizes = "; ".join(f"{ours:,} against {theirs:,}" for ours, theirs in sorted({c.sizes for c in changes})[:3])
     cause = case.report(

@@ -9,14 +9,16 @@ from workbench.diagnosis.flow import Flow
 from workbench.diagnosis.kinds import like
 from workbench.diagnosis.records import Side, Sizes
 from workbench.models.hints import module_of
+from workbench.models.layer_names import (
+    FIRST_IN_RESIDUAL_BLOCK,
+    IN_RESIDUAL_STAGE,
+    NEWER_WEIGHT_NORM,
+    PARAMETRISED,
+    RECURRENT,
+    RECURRENT_CELLS,
+    T5_GATED_MLP,
+)
 
-_WEIGHT_NORM = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
-_PARAMETRISED = re.compile(r"(?<![^.])(weight_(g|v|u|orig|mask)|parametrizations\.weight\..+)$")
-_RECURRENT = re.compile(r"(?<![^.])(weight|bias)_[ih]h_l(\d+)(_reverse)?$")
-_CELLS = {1: "RNN", 3: "GRU", 4: "LSTM"}  # by the number of gates
-_GATED = re.compile(r"(?<![^.])wi_[01](?=\.)")
-_IN_RESIDUAL_STAGE = re.compile(r"(?<![^.])(layer|res)\d\.\d+\.")
-_FIRST_IN_RESIDUAL_BLOCK = re.compile(rf"{_IN_RESIDUAL_STAGE.pattern}conv1\.weight$")
 _OPTIONAL = (
     (
         re.compile(r"(?<![^.])running_(mean|var)$"),
@@ -37,11 +39,11 @@ def _sides(case: Case, pattern: re.Pattern[str]) -> dict[Side, list[str]]:
 
 
 def weight_norm_names(case: Case) -> None:
-    spellings = [*_WEIGHT_NORM.items(), *(pair[::-1] for pair in _WEIGHT_NORM.items())]
-    missing = set(case.missing(_PARAMETRISED.search))
+    spellings = [*NEWER_WEIGHT_NORM.items(), *(pair[::-1] for pair in NEWER_WEIGHT_NORM.items())]
+    missing = set(case.missing(PARAMETRISED.search))
     moves = {
         name: to
-        for name in (case.extra(_PARAMETRISED.search) if missing else ())
+        for name in (case.extra(PARAMETRISED.search) if missing else ())
         for old, new in spellings
         if name.endswith(old) and (to := name.removesuffix(old) + new) in missing
     }
@@ -51,11 +53,11 @@ def weight_norm_names(case: Case) -> None:
 
 
 def reparametrised(case: Case) -> None:
-    for owner, names in _sides(case, _PARAMETRISED).items():
+    for owner, names in _sides(case, PARAMETRISED).items():
         others = set(case.only_in(owner.other))
-        if plain := sorted({_PARAMETRISED.sub("weight", name) for name in names} & others):
-            names = [name for name in names if _PARAMETRISED.sub("weight", name) in others]
-            parts = some(sorted({match[1] for name in names if (match := _PARAMETRISED.search(name))}))
+        if plain := sorted({PARAMETRISED.sub("weight", name) for name in names} & others):
+            names = [name for name in names if PARAMETRISED.sub("weight", name) in others]
+            parts = some(sorted({match[1] for name in names if (match := PARAMETRISED.search(name))}))
             case.close(
                 "reparametrised weight",
                 "fix_config",
@@ -66,9 +68,9 @@ def reparametrised(case: Case) -> None:
 
 
 def recurrent_layers(case: Case) -> None:
-    for owner, names in _sides(case, _RECURRENT).items():
+    for owner, names in _sides(case, RECURRENT).items():
         side, other = case.shapes(owner), case.shapes(owner.other)
-        first = {name: _RECURRENT.sub("weight_ih_l0", name) for name in names}
+        first = {name: RECURRENT.sub("weight_ih_l0", name) for name in names}
         names = [name for name in names if first[name] in other or (case.from_error and first[name] not in side)]
         if forward := [name for name in names if not name.endswith("_reverse")]:
             count = 1 + max(int(name.rpartition("_l")[2]) for name in forward)
@@ -90,7 +92,9 @@ def recurrent_cell(case: Case) -> None:
     """A hidden-to-hidden matrix has a square block for each gate."""
     for name, (ours, theirs) in case.mismatched().items():
         if name.endswith("weight_hh_l0") and len(ours) == len(theirs) == 2 and ours[1] and theirs[1]:
-            cells = [_CELLS.get(rows // width) if rows % width == 0 else None for rows, width in (ours, theirs)]
+            cells = [
+                RECURRENT_CELLS.get(rows // width) if rows % width == 0 else None for rows, width in (ours, theirs)
+            ]
             if all(cells) and name in case.mismatched():
                 module = module_of(name)
                 changes = [
@@ -110,9 +114,9 @@ def recurrent_cell(case: Case) -> None:
 
 
 def gated_mlp(case: Case) -> None:
-    for owner, names in _sides(case, _GATED).items():
+    for owner, names in _sides(case, T5_GATED_MLP).items():
         others = set(case.only_in(owner.other))
-        if plain := sorted({_GATED.sub("wi", name) for name in names} & others):
+        if plain := sorted({T5_GATED_MLP.sub("wi", name) for name in names} & others):
             evidence = f"The {owner}'s MLP is gated, with wi_0 and wi_1 as in T5 v1.1, where the other has one wi."
             advice = "Build the model from the checkpoint's own config, which says whether the MLP is gated."
             case.close("gated MLP", "fix_config", [*names, *plain], evidence, advice)
@@ -120,12 +124,12 @@ def gated_mlp(case: Case) -> None:
 
 def residual_blocks(case: Case) -> None:
     """ResNet-18 and 34 have two 3 × 3 convolutions a block, and the deeper ones a bottleneck of three."""
-    firsts = [shapes for name, shapes in case.mismatched().items() if _FIRST_IN_RESIDUAL_BLOCK.search(name)]
+    firsts = [shapes for name, shapes in case.mismatched().items() if FIRST_IN_RESIDUAL_BLOCK.search(name)]
     windows = {(ours[2:], theirs[2:]) for ours, theirs in firsts}
     if len(firsts) < 2 or windows not in ({((1, 1), (3, 3))}, {((3, 3), (1, 1))}):
         return
     owner = Side.CHECKPOINT if firsts[0][0][2:] == (1, 1) else Side.MODEL
-    names = [name for name in (*case.extra(), *case.missing(), *case.mismatched()) if _IN_RESIDUAL_STAGE.search(name)]
+    names = [name for name in (*case.extra(), *case.missing(), *case.mismatched()) if IN_RESIDUAL_STAGE.search(name)]
     evidence = (
         f"The {owner}'s blocks start with a 1 × 1 convolution, as the bottlenecks of ResNet-50 and deeper do. The "
         f"{owner.other}'s start with a 3 × 3 one, as in ResNet-18 and 34."

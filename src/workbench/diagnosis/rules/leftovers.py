@@ -10,11 +10,10 @@ from workbench.diagnosis.case import Case
 from workbench.diagnosis.flow import Flow
 from workbench.diagnosis.kinds import by_kind
 from workbench.diagnosis.records import Side, by_sizes
-from workbench.models import hints
+from workbench.models import hints, layer_names
 from workbench.models.hints import module_of
 
 _BIAS = re.compile(r"[./]bias$")
-_PLAIN_CLASSIFIER = re.compile(r"(fc|fc1000|head|classifier|linear)\.")  # a detector's heads have longer names
 _GUESSES = {
     Flow.GIVES: "a layer's width, the number of heads, key/value heads, classes or tokens, or a tensor-parallel split",
     Flow.TAKES: "the width of the layer before, the input's size or channels, or a tensor-parallel split",
@@ -104,7 +103,7 @@ def heads(case: Case) -> None:
         advice += " Otherwise use the model class that has it."
         if case.expected.pretrained:
             advice = "from_pretrained leaves it out. To use it, load the model class that has it."
-        elif case.expected.skips_unused and not case.missing() and all(map(_PLAIN_CLASSIFIER.match, unused)):
+        elif case.expected.skips_unused and not case.missing() and all(map(layer_names.PLAIN_CLASSIFIER.match, unused)):
             verdict = "harmless"
             advice = "Nothing to do. A backbone's weights come with the classifier that they were pretrained with."
         case.edit(case.close("unused head", verdict, unused, evidence, advice), "drop", unused, needs="drop_head")

@@ -1,6 +1,5 @@
 """Numbered lists of layers or experts: another length, or other numbers."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
@@ -9,11 +8,10 @@ from workbench.diagnosis import settings
 from workbench.diagnosis.case import Case
 from workbench.diagnosis.kinds import INDEX, by_kind, fold
 from workbench.diagnosis.records import Sizes, Verdict, by_sizes
-from workbench.models import hints, meanings
+from workbench.models import hints, layer_names, meanings
 from workbench.models.config import EXPERTS_KEYS, LAYERS_KEYS
 
 Members = dict[int, list[str]]  # the names under each number of a list
-_STACK = re.compile(r"(?<![^./])(layers?|blocks?|blk|h)[./_]$")
 _MOST_LISTS = 500  # each costs a pass over the names
 
 
@@ -105,7 +103,7 @@ def other_length(case: Case) -> None:
 
 def _report_length(case: Case, start: str, noun: str, names: list[str], ours: int, theirs: int) -> None:
     keys: tuple[str, ...] = EXPERTS_KEYS if noun == "expert" else (*LAYERS_KEYS, "num_decoder_layers")
-    if noun == "layer" and (INDEX.search(start) or not _STACK.search(start)):
+    if noun == "layer" and (INDEX.search(start) or not layer_names.LIST_OF_BLOCKS.search(start)):
         keys = ()  # one stage, or some other list than the blocks
     sizes, place = Sizes(ours, theirs), fold(start + "0")
     evidence = f"The checkpoint has {plural(ours, noun)} in {place!r}; the model was built with {theirs:,}."

@@ -5,6 +5,7 @@ import re
 from workbench.core.text import some
 from workbench.diagnosis.case import Case
 from workbench.diagnosis.records import NEVER, Side
+from workbench.models.containers import BARE_CONTAINER, CONTAINER, NO_WEIGHTS
 from workbench.models.parts import (
     ADAPTER,
     is_side_copy,
@@ -12,10 +13,6 @@ from workbench.models.parts import (
 )
 from workbench.models.spellings import WRAPPERS
 from workbench.names.matching import Renaming, match_names
-
-_CONTAINER = re.compile(r"(\w+_)?(state_dict|state)(_\w+)?|params|batch_stats|weights|checkpoint")
-_BARE_CONTAINER = re.compile(rf"{_CONTAINER.pattern}|model|module|net|network")
-_NO_WEIGHTS = ("opt", "args", "config", "cfg", "meta", "arch", "version", "lr", "scaler")  # in a training checkpoint
 
 
 def learned_renamings(case: Case) -> None:
@@ -63,7 +60,7 @@ def _explained(renaming: Renaming) -> tuple[str, str, str]:
     source = f" {WRAPPERS[segments]} adds it." if segments in WRAPPERS else ""
     if segments.startswith("base_model"):
         source = " PEFT adds it."
-    if old and after == "" and _CONTAINER.fullmatch(re.split("[./]", old)[0]):
+    if old and after == "" and CONTAINER.fullmatch(re.split("[./]", old)[0]):
         return "nested", f"The weights lie inside the checkpoint, under {old!r}.", "Take that part out."
     starts = {name.partition(old)[0] for name in moves} if after is None else ()
     if not after and all(WRAPPERS.keys() >= set(start.split(".")[:-1]) for start in starts):
@@ -91,8 +88,8 @@ def nested_in_error(case: Case) -> None:
         advice = "This holds none of the model's weights. Load the file, or the key, that model.state_dict() went to."
         case.close("optimiser's state, not the model's", "data_missing", [*extra, *missing], evidence, advice)
         return
-    containers = [name for name in extra if _BARE_CONTAINER.fullmatch(name) and not is_training_state(name)]
-    others = [name for name in extra if not is_training_state(name) and name not in _NO_WEIGHTS]
+    containers = [name for name in extra if BARE_CONTAINER.fullmatch(name) and not is_training_state(name)]
+    others = [name for name in extra if not is_training_state(name) and name not in NO_WEIGHTS]
     is_sure = bool(containers) or len(others) < len(extra)
     if not (containers or others) or not (is_sure or len(missing) >= 2 * len(extra)) or case.mismatched():
         return

@@ -1,6 +1,5 @@
 """Tensors that are sized by the length of a sequence, the grid of an image or a window of attention."""
 
-import re
 from math import isqrt
 
 from workbench.diagnosis import flow, settings
@@ -11,10 +10,6 @@ from workbench.models import hints, meanings
 from workbench.models.config import POSITIONS_KEYS
 from workbench.models.parts import CAUSAL_MASK, DERIVED_BUFFER, Tower, tower_of
 
-_TEXT = re.compile(r"text|language|wpe|embed_positions")
-_NOT_A_TABLE = re.compile(r"proj|conv|linear|pos_bias_|mlp|(?<![^./])\*\.weight$")
-_OTHER_TABLES = re.compile(r"(?<![^./])(pe|te|temporal_embed\w*|time_embed)$")  # sinusoids, and a video's frames
-_WINDOW_BUFFER = re.compile(r"relative_(coord|position_index)|attn_mask|rel_pos_[hw]")
 _CLASS_TOKENS = (0, 1, 2, 5)
 _BEIT_ROWS = 3  # from the class token, to it, and between it and itself
 _PATCH_GRID, _POSITION_TABLE, _WINDOW = CAUSES = ("patch grid", "position table", "attention window")
@@ -47,12 +42,6 @@ def attention_window(case: Case) -> None:
             case.edit(cause, "interpolate", change.names, change.theirs, needs="interpolate")
 
 
-def _is_position_table(kind: str) -> bool:
-    if _NOT_A_TABLE.search(kind) or DERIVED_BUFFER.search(kind) or _WINDOW_BUFFER.search(kind):
-        return False
-    return hints.is_positional(kind) or bool(_OTHER_TABLES.search(kind))
-
-
 def _takes_images(case: Case, kind: str) -> bool:
     if tower_of(kind) is Tower.VISION or hints.is_about_patches(kind):
         return True
@@ -60,11 +49,11 @@ def _takes_images(case: Case, kind: str) -> bool:
 
 
 def positions(case: Case) -> None:
-    for change in case.changes(_is_position_table):
+    for change in case.changes(hints.is_position_table):
         rank = len(change.shape)
         if rank not in (2, 3) or change.axis == rank - 1 or flow.bias_of(change.names[0]) in case.want:
             continue
-        class_tokens = None if _TEXT.search(change.kind) else _rows_outside_grid(change.sizes, _CLASS_TOKENS)
+        class_tokens = None if hints.is_about_text(change.kind) else _rows_outside_grid(change.sizes, _CLASS_TOKENS)
         if class_tokens is not None and (class_tokens == 1 or _takes_images(case, change.kind)):
             _patch_grid(case, change, class_tokens)
         else:
@@ -74,7 +63,7 @@ def positions(case: Case) -> None:
 
 def _unflattened_grids(case: Case) -> None:
     """Some models, such as SAM, keep the grid's rows and columns as two axes."""
-    changes = [change for change in case.changes(_is_position_table) if len(change.shape) == 4]
+    changes = [change for change in case.changes(hints.is_position_table) if len(change.shape) == 4]
     for kind in dict.fromkeys(change.kind for change in changes):
         axes = [change for change in changes if change.kind == kind and change.shape.count(change.theirs) == 2]
         if len(axes) == 2:
@@ -124,17 +113,11 @@ def _position_table(case: Case, change: Change, might_be_grid: bool) -> None:
     case.edit(cause, "interpolate", change.names, theirs, needs=choice, grid=False, **options)
 
 
-def _is_sized_by_positions(kind: str) -> bool:
-    if "inv_freq" in kind:  # sized by the head
-        return False
-    return any(pattern.search(kind) for pattern in (DERIVED_BUFFER, CAUSAL_MASK, _WINDOW_BUFFER))
-
-
 def masks_and_indexes(case: Case) -> None:
     """They follow a position table where there is one. With rotary positions, they are all that shows the length."""
     changes = [
         change
-        for change in case.changes(_is_sized_by_positions)
+        for change in case.changes(hints.is_sized_by_positions)
         if not ("rel_pos_" in change.kind and change.axis == 1)  # that axis is the size of a head
     ]
     if not changes:

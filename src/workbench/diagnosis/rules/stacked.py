@@ -9,7 +9,7 @@ from workbench.diagnosis.kinds import INDEX, by_kind
 from workbench.diagnosis.records import Cause, Edit, Item, Side
 from workbench.diagnosis.rules import regrouping
 from workbench.models import hints
-from workbench.models.spellings import EXPERT_PROJECTIONS
+from workbench.models.experts import GATE, MIXTRAL_PROJECTIONS, UP, with_gate_and_up_fused
 
 _LIST = re.compile(r"([^./]+)[./](\d+)[./]")
 
@@ -20,12 +20,8 @@ def _spellings(name: str) -> Iterator[str]:
     bare = name.removesuffix(".weight")
     module, _, leaf = bare.rpartition(".")
     yield bare
-    if module.endswith("experts") and leaf in EXPERT_PROJECTIONS:
-        yield f"{module}.{EXPERT_PROJECTIONS[leaf]}"
-
-
-def _fused_name(name: str) -> str:
-    return name.replace("gate_proj", "gate_up_proj") if "gate_proj" in name else name.replace("up_proj", "gate_up_proj")
+    if module.endswith("experts") and leaf in MIXTRAL_PROJECTIONS:
+        yield f"{module}.{MIXTRAL_PROJECTIONS[leaf]}"
 
 
 def _stacks(singles: list[str], stacks: Collection[str]) -> dict[str, dict[int, str]]:
@@ -35,7 +31,7 @@ def _stacks(singles: list[str], stacks: Collection[str]) -> dict[str, dict[int, 
         for position in reversed(range(len(INDEX.findall(names[0])))):
             options = list(_spellings(regrouping.without_number(names[0], position).name))
             exact = [n for n, option in enumerate(options) if option in stacks]
-            if fitting := exact or [n for n, option in enumerate(options) if _fused_name(option) in stacks]:
+            if fitting := exact or [n for n, option in enumerate(options) if with_gate_and_up_fused(option) in stacks]:
                 by_stack: dict[str, dict[int, str]] = {}
                 for name in names:
                     stack, number = regrouping.without_number(name, position)
@@ -91,7 +87,7 @@ def stacked_in_model(case: Case) -> None:
     for target, members in _stacks(case.extra(), missing).items():
         names = [members[number] for number in range(len(members))]
         axis = _stacking_axis(case.want.get(target), case.have[names[0]], len(names))
-        wanted = target in missing or (_fused_name(target) in missing and target not in case.have)
+        wanted = target in missing or (with_gate_and_up_fused(target) in missing and target not in case.have)
         if wanted and axis is not None and len({case.have[name] for name in names}) == 1:
             batches.setdefault((_cause(case, target, Side.MODEL), axis), {})[target] = names
     for (cause, axis), groups in batches.items():
@@ -103,7 +99,7 @@ def stacked_in_checkpoint(case: Case) -> None:
     batches: dict[tuple[Cause, int], dict[str, Mapping[str, Shape | None]]] = {}
     seen = set()
     for name, members in _stacks(case.missing(), extra).items():
-        source = name if name in extra else _fused_name(name)
+        source = name if name in extra else with_gate_and_up_fused(name)
         shape = case.have.get(source)
         axis = _stacking_axis(shape, case.want[members[0]], len(members))
         if source not in extra or source in seen or axis is None:
@@ -123,7 +119,10 @@ def stacked_in_checkpoint(case: Case) -> None:
 
 
 def _as_fused(name: str) -> str:
-    return _fused_name(name.replace(".w1.", ".gate_proj.").replace(".w3.", ".up_proj."))
+    for own, usual in MIXTRAL_PROJECTIONS.items():
+        if usual in (GATE, UP):
+            name = name.replace(f".{own}.", f".{usual}.")
+    return with_gate_and_up_fused(name)
 
 
 def _numbered_form(name: str, members: Mapping[int, str]) -> str:

@@ -9,12 +9,11 @@ from workbench.diagnosis.case import Case
 from workbench.diagnosis.flow import Flow
 from workbench.diagnosis.kinds import of_kinds
 from workbench.diagnosis.records import Change, Sizes, by_sizes
-from workbench.models import hints, meanings
+from workbench.models import hints, layer_names, meanings
 from workbench.models.config import ANY_MLP_KEYS, EXPERT_WIDTH_KEYS, HIDDEN_KEYS
 from workbench.models.hints import module_of
 from workbench.models.roles import Role, role_of
 
-_NUMBERED_LINEAR = re.compile(r"(?<![a-z])(fc|linear|lin)_?\d")
 _MOST_WIDTHS = 64  # that are tried as one setting's, since each costs a pass over the changes
 _MOST_SIZES = 200
 _ROUNDING = 0.2  # channel counts are rounded to a multiple of 8, so one multiplier gives slightly different ratios
@@ -136,7 +135,7 @@ def mlp_width(case: Case) -> None:
         fused = [change for change in groups.get(width.times(2), ()) if hints.is_mlp(change.kind)]  # gate and up
         is_own_width = flow.is_given_and_taken(fused)
         group = groups[width] + ([] if is_own_width else fused)
-        is_named = any(hints.is_mlp(change.kind) or _NUMBERED_LINEAR.search(change.kind) for change in group)
+        is_named = any(hints.is_mlp(change.kind) or layer_names.NUMBERED_LINEAR.search(change.kind) for change in group)
         is_in_block = any(hints.is_in_block(change.kind) for change in group)
         if not is_named or not (is_in_block or has_attention) or flow.fits_in_another_layer(case, group):
             continue

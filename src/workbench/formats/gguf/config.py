@@ -8,36 +8,8 @@ from workbench.core import limits
 from workbench.core.listing import Listing
 from workbench.formats.gguf.metadata import ARRAY, NUMBER_TYPES, TYPE_NAMES, Field, Metadata
 from workbench.models.families import model_type_for
-
-# GGUF's keys follow the architecture's name and a dot.
-SETTINGS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "vocab_size": "vocab_size",
-    "max_position_embeddings": "context_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "layer_norm_eps": "attention.layer_norm_epsilon",
-    "rope_theta": "rope.freq_base",
-    "sliding_window": "attention.sliding_window",
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "q_lora_rank": "attention.q_lora_rank",
-    "kv_lora_rank": "attention.kv_lora_rank",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-}
-_TOKEN_IDS = {"bos_token_id": "bos_token_id", "eos_token_id": "eos_token_id", "pad_token_id": "padding_token_id"}
-
-
-def metadata_keys(architecture: str) -> dict[str, str]:
-    """GGUF's key for each setting."""
-    keys = {name: f"{architecture}.{key}" for name, key in SETTINGS.items()}
-    return keys | {name: f"tokenizer.ggml.{key}" for name, key in _TOKEN_IDS.items()}
+from workbench.models.gguf_keys import metadata_keys
+from workbench.models.gguf_names import HEAD, TABLE
 
 
 def model_config(metadata: Metadata, listing: Listing) -> dict[str, Any]:
@@ -58,10 +30,10 @@ def model_config(metadata: Metadata, listing: Listing) -> dict[str, Any]:
         config.setdefault("head_dim", width // heads)
     if (tokens := metadata.fields.get("tokenizer.ggml.tokens")) and tokens.count:
         config.setdefault("vocab_size", tokens.count)
-    if "token_embd.weight" in listing and len(shape := listing["token_embd.weight"].shape) == 2:
+    if TABLE in listing and len(shape := listing[TABLE].shape) == 2:
         config.setdefault("vocab_size", shape[0])
-        if "output.weight" in listing or metadata.get("split.count", 1) in (0, 1):
-            config["tie_word_embeddings"] = "output.weight" not in listing
+        if HEAD in listing or metadata.get("split.count", 1) in (0, 1):
+            config["tie_word_embeddings"] = HEAD not in listing
     if isinstance(scaling := metadata.get(f"{architecture}.rope.scaling.type"), str) and scaling != "none":
         config["rope_scaling"] = {"rope_type": scaling}
         for name, key in (("factor", "factor"), ("original_max_position_embeddings", "original_context_length")):

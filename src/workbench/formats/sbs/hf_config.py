@@ -12,6 +12,7 @@ from workbench.core.errors import ArgumentError, FormatError
 from workbench.formats.sbs.config import Layer, ModelConfig, Vit
 from workbench.formats.sbs.later_hf_config import later_to_hf
 from workbench.formats.sbs.models import MODELS, models_with, repeat
+from workbench.models import gemma
 
 _Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _Depth = Annotated[int, msgspec.Meta(gt=0, le=999)]  # gemma.cpp reads no more
@@ -71,16 +72,6 @@ class _Outer(msgspec.Struct):
     eos_token_id: _Token | list[_Token] | None = None
 
 
-_SLIDING = {"query_pre_attn_scalar": 256, "sliding_window": 4096}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gemma": {"hidden_size": 3072, "intermediate_size": 24576, "num_hidden_layers": 28}
-    | {"num_attention_heads": 16, "num_key_value_heads": 16},
-    "gemma2": _SLIDING | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
-    "gemma3_text": _SLIDING
-    | {"vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6, "rope_theta": 1e6},
-    "recurrent_gemma": {"hidden_size": 2560, "intermediate_size": 7680, "num_attention_heads": 10}
-    | {"num_key_value_heads": None, "head_dim": None},
-}
 # The model whose id and flags serve for sizes that gemma.cpp has no name for, by text model and vision tower.
 _TEMPLATES = {
     ("gemma", ""): "Gemma2B",
@@ -91,8 +82,6 @@ _TEMPLATES = {
     ("gemma2", "paligemma"): "PaliGemma2_3B_224",
     ("gemma3_text", "gemma3"): "Gemma3_4B",
 }
-_TEXT_TYPES = {"paligemma": "gemma", "gemma3": "gemma3_text"}  # the default inside each multimodal type
-PADDED_VOCABULARIES = {256128: 256000, 257216: 257152, 262208: 262144}  # rows past these belong to no token
 
 
 class Translation(NamedTuple):
@@ -104,16 +93,16 @@ class Translation(NamedTuple):
 def from_hf(settings: Mapping[str, Any]) -> Translation:
     try:
         outer_type = str(settings.get("model_type"))
-        tower = outer_type if outer_type in _TEXT_TYPES else ""
+        tower = outer_type if outer_type in gemma.TEXT_TYPES else ""
         outer = msgspec.convert(dict(settings) if tower else {}, _Outer)
         stated = outer.text_config or {} if tower else dict(settings)
-        kind = str(stated.get("model_type", _TEXT_TYPES.get(tower)))
+        kind = str(stated.get("model_type", gemma.TEXT_TYPES.get(tower)))
         if (kind, tower) not in _TEMPLATES:
             raise ArgumentError(
                 f"The config's model_type is {kind!r:.60}, which gemma.cpp does not run. "
-                f"Expected one of {', '.join([*_DEFAULTS, *_TEXT_TYPES])}."
+                f"Expected one of {', '.join([*gemma.CONFIG_DEFAULTS, *gemma.TEXT_TYPES])}."
             )
-        text = msgspec.convert(_DEFAULTS[kind] | stated, _Text)
+        text = msgspec.convert(gemma.CONFIG_DEFAULTS[kind] | stated, _Text)
     except msgspec.ValidationError as error:
         raise FormatError(f"The model's config.json has a bad value: {error}. Mend it, or pass config=.") from None
 
@@ -148,7 +137,7 @@ def _with_text(base: ModelConfig, text: _Text) -> ModelConfig:
     layer = replace(base.layers[0], model_dim=width, ff_hidden_dim=text.intermediate_size, heads=heads)
     layer = replace(layer, kv_heads=text.num_key_value_heads or heads, qkv_dim=text.head_dim or width // heads)
     # gemma.cpp multiplies four rows at a time.
-    vocab_size = PADDED_VOCABULARIES.get(text.vocab_size, text.vocab_size + -text.vocab_size % 4)
+    vocab_size = gemma.PADDED_VOCABULARIES.get(text.vocab_size, text.vocab_size + -text.vocab_size % 4)
     config = replace(base, model_dim=width, vocab_size=vocab_size)
     if base.family == "griffin":
         layer = replace(layer, ff_hidden_dim=text.intermediate_size // 2, conv1d_width=text.conv1d_width)

@@ -3,7 +3,6 @@
 No norm is shifted by one and no row is permuted for RoPE: both sides agree on those.
 """
 
-import re
 from functools import partial
 from statistics import mode
 
@@ -20,46 +19,9 @@ from workbench.gemma.conversion.derivations import (
     join,
     no_bias,
 )
+from workbench.models import gemma
 from workbench.models.parts import DERIVED_BUFFER, tower_of
 from workbench.models.roles import Role, role_of
-
-# Tensors that are taken as they are, with their shapes in the letters of `Scope.sizes`.
-# {attention} and {mlp} differ in RecurrentGemma.
-_COPIED = {
-    "enc_norm_bias": ("post_layernorm.bias", "E"),
-    "enc_norm_scale": ("post_layernorm.weight", "E"),
-    "img_emb_bias": ("embeddings.patch_embedding.bias", "E"),
-    "img_pos_emb": ("embeddings.position_embedding.weight", "S E"),
-    "attn_out_w": ("self_attn.out_proj.weight", "E NH"),
-    "attn_out_b": ("self_attn.out_proj.bias", "E"),
-    "linear_0_w": ("mlp.fc1.weight", "F E"),
-    "linear_0_b": ("mlp.fc1.bias", "F"),
-    "linear_1_w": ("mlp.fc2.weight", "E F"),
-    "linear_1_b": ("mlp.fc2.bias", "E"),
-    "ln_0_bias": ("layer_norm1.bias", "E"),
-    "ln_0_scale": ("layer_norm1.weight", "E"),
-    "ln_1_bias": ("layer_norm2.bias", "E"),
-    "ln_1_scale": ("layer_norm2.weight", "E"),
-    "att_w": ("{attention}.o_proj.weight", "D NH"),
-    "attn_ob": ("{attention}.o_proj.bias", "D"),
-    "key_norm": ("{attention}.k_norm.weight", "H"),
-    "linear_w": ("{mlp}.down_proj.weight", "D F"),
-    "ffw_out_b": ("{mlp}.down_proj.bias", "D"),
-    "pre_att_ns": ("{first_norm}.weight", "D"),
-    "pre_ff_ns": ("{second_norm}.weight", "D"),
-    "post_att_ns": ("post_attention_layernorm.weight", "D"),
-    "post_ff_ns": ("post_feedforward_layernorm.weight", "D"),
-    **{f"gr_lin_{side}_w": (f"temporal_block.linear_{side}.weight", "G G") for side in ("x", "y", "out")},
-    **{f"gr_lin_{side}_b": (f"temporal_block.linear_{side}.bias", "G") for side in ("x", "y", "out")},
-    "gr_conv_b": ("temporal_block.conv_1d.bias", "G"),
-}
-_TEXT = re.compile(
-    r"(?P<root>(?:.*\.)?)(?:embed_tokens\.weight$|layers\.(?P<layer>\d{1,9})\."
-    r"(?:self_attn\.[qkvo]_|mlp\.(?:gate|up|down)_proj|\w+_layernorm|\w+_pre_norm\.weight|\w+_block\.\w+_proj))"
-)
-_TOWER = re.compile(r".*?vision_tower\.(?:vision_model\.)?")
-_PROJECTOR = re.compile(r".*?multi_modal_projector\.")
-_SPARE = re.compile(r"\.(normalizer|embed_scale)$|vision_(tower|model)\.head\.")  # constants, and SigLIP's pooling
 
 
 def _times(factor: float, offset: float, values: Array) -> Array:
@@ -73,11 +35,14 @@ class HuggingFace(Naming):
         super().__init__(listing)
         self.query_scalar = query_scalar
         names = listing.names.tolist()
-        self._text = [found for name in names if not tower_of(name) and (found := _TEXT.match(name))]
+        self._text = [found for name in names if not tower_of(name) and (found := gemma.TEXT.match(name))]
         self.root = mode([found["root"] for found in self._text] or ["model."])
         self.tower, self.projector = (
             mode([found[0] for found in map(pattern.match, names) if found] or [default])
-            for pattern, default in ((_TOWER, "vision_tower.vision_model."), (_PROJECTOR, "multi_modal_projector."))
+            for pattern, default in (
+                (gemma.TOWER, "vision_tower.vision_model."),
+                (gemma.PROJECTOR, "multi_modal_projector."),
+            )
         )
         self.table = f"{self.root}embed_tokens.weight"
         self.head = next((name for name in names if name.endswith(".weight") and role_of(name) is Role.HEAD), None)
@@ -89,12 +54,12 @@ class HuggingFace(Naming):
 
     def sizes(self) -> ModelSizes:
         layers = max((int(found["layer"]) + 1 for found in self._text if found["layer"]), default=0)
-        positions, _ = _COPIED["img_pos_emb"]
+        positions, _ = gemma.COPIED["img_pos_emb"]
         rows, width = self.size_of(self.table, -2), self.size_of(self.table, -1)
         return ModelSizes(rows, width, layers, patches=self.size_of(self.tower + positions, 0))
 
     def part_of(self, name: str) -> str:
-        if DERIVED_BUFFER.search(name) or _SPARE.search(name):
+        if DERIVED_BUFFER.search(name) or gemma.SPARE.search(name):
             return "spare"
         if name.startswith((self.tower, self.projector)):
             return "vit"
@@ -114,8 +79,8 @@ class HuggingFace(Naming):
 
     def derive(self, scope: Scope, entry: Entry, dialect: str) -> Derivation:
         read = partial(self._read, scope)
-        if entry.name in _COPIED:
-            return read(*_COPIED[entry.name])
+        if entry.name in gemma.COPIED:
+            return read(*gemma.COPIED[entry.name])
         if scope.kind == "model":
             return self._outside_layers(scope, entry)
         leaf, columns = ("bias", "") if entry.name.endswith("_b") else ("weight", "E" if scope.kind == "vit" else "D")
@@ -129,7 +94,7 @@ class HuggingFace(Naming):
             case "query_norm":
                 return self._with_query_scale(read("{attention}.q_norm.weight", "H"), scope, 1)
             case "att_ein":
-                return read(*_COPIED["att_w"]).reshape(scope.shape("D N H")).transpose(1, 0, 2)
+                return read(*gemma.COPIED["att_w"]).reshape(scope.shape("D N H")).transpose(1, 0, 2)
             case "gating_ein" | "ffw_gat_b":
                 halves = [read(f"{{mlp}}.{half}_proj.{leaf}", f"F {columns}") for half in ("gate", "up")]
                 return join(halves, step="gate, then up")

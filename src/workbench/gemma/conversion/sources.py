@@ -1,6 +1,5 @@
 """What a checkpoint is: how it names its tensors, and which model it holds."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,23 +10,22 @@ from workbench.core.errors import ArgumentError, WorkbenchError
 from workbench.core.folders import Folder
 from workbench.core.text import plural, some
 from workbench.formats.sbs.config import ModelConfig
-from workbench.formats.sbs.hf_config import PADDED_VOCABULARIES, Translation, from_hf
+from workbench.formats.sbs.hf_config import Translation, from_hf
 from workbench.formats.sbs.models import as_trained, models_with
 from workbench.formats.sbs.reader import Details
 from workbench.gemma.conversion.derivations import Naming
 from workbench.gemma.conversion.flax import Flax
 from workbench.gemma.conversion.huggingface import HuggingFace
 from workbench.gemma.conversion.native import Native
+from workbench.models import gemma, lora_names
 from workbench.models.config import stated_tie
-
-_ADAPTER = re.compile(r"(^|[./])(lora(_embedding)?_[ab]|lora_(up|down)|lora[./][ab])($|[./])", re.I)
 
 
 def require_plain_weights(checkpoint: Checkpoint) -> None:
     """Adapters and packed weights need a step of their own first."""
     from workbench.quantised import detect
 
-    if adapters := [name for name in checkpoint.listing.names.tolist() if _ADAPTER.search(name)]:
+    if adapters := [name for name in checkpoint.listing.names.tolist() if lora_names.EITHER_HALF.search(name)]:
         raise ArgumentError(
             f"{checkpoint.title} holds a LoRA adapter ({some(adapters, 2)}), and gemma.cpp loads whole weights "
             "only. Merge it into its base model first: wb.gemma.plan(wb.lora.open(adapter).merge(base))."
@@ -107,7 +105,7 @@ def infer_config(checkpoint: Checkpoint) -> ModelConfig:
             f"{seen}, and shapes do not record attention windows or soft caps. Pass config=: a config.json, a "
             '.sbs file, or a model with other sizes, such as wb.gemma.config("Gemma2_2B").replace(num_layers=2).'
         )
-    return as_trained(replace(matches[0], vocab_size=PADDED_VOCABULARIES.get(rows, rows + -rows % 4)))
+    return as_trained(replace(matches[0], vocab_size=gemma.PADDED_VOCABULARIES.get(rows, rows + -rows % 4)))
 
 
 def require_gemma(checkpoint: Checkpoint, naming: Naming) -> None:

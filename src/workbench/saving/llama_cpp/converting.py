@@ -18,6 +18,7 @@ from workbench.formats.gguf.metadata import STRING, Metadata
 from workbench.formats.gguf.writer import model_field
 from workbench.formats.writing import to_json
 from workbench.models.config import TIE_KEY
+from workbench.models.gguf_names import HEAD
 from workbench.quantised.detection import detect
 from workbench.saving.llama_cpp import rope, tensors, tokenizer_writing
 from workbench.saving.llama_cpp.settings import CannotConvertError, Settings, family_for, hugging_face_config
@@ -130,7 +131,7 @@ def _config(checkpoint: Checkpoint, divisors: dict[str, Any]) -> dict[str, Any]:
     config = hugging_face_config(family, checkpoint.config, own_keys)
     config |= rope.for_config(family, config, own_keys, divisors)
     config |= {key: f"blk.0.{modules[0]}.bias" in listing for key, modules in family.conversion.biased_if.items()}
-    return config | {TIE_KEY: bool(checkpoint.config.get(TIE_KEY)) and tensors.HEAD not in listing}
+    return config | {TIE_KEY: bool(checkpoint.config.get(TIE_KEY)) and HEAD not in listing}
 
 
 def _with_listing(checkpoint: Checkpoint, listing: Listing) -> Checkpoint:

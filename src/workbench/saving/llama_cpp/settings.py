@@ -7,7 +7,6 @@ from typing import Any
 from workbench.core import limits
 from workbench.core.errors import ArgumentError
 from workbench.core.text import some
-from workbench.formats.gguf.config import SETTINGS
 from workbench.models import families
 from workbench.models.config import (
     EXPERTS_KEYS,
@@ -21,6 +20,7 @@ from workbench.models.config import (
     text_part,
 )
 from workbench.models.family import Family
+from workbench.models.gguf_keys import GPT2_KEYS, SETTINGS
 from workbench.models.layer_settings import FULL, SLIDING, implied_sliding_layers, periodic
 
 _WINDOW_PATTERN = "attention.sliding_window_pattern"
@@ -223,24 +223,13 @@ def hugging_face_config(family: Family, stated: Config, metadata: Mapping[str, A
     config = {"architectures": [conversion.class_name], "model_type": family.model_types[0], **conversion.assumed}
     config[conversion.activation_key] = conversion.activations[0]
     if not conversion.rope_types:
-        return config | {own: sizes.get(usual) for own, usual in _GPT2_KEYS.items()}
+        return config | {own: sizes.get(usual) for own, usual in GPT2_KEYS.items()}
     config |= sizes | {key: sizes.get(key, family.defaults.get(key)) for key in conversion.softcaps}
     if family.experts and "num_experts_per_tok" in sizes:
         config["num_experts"] = sizes["num_local_experts"]  # transformers 4 reads this name for Qwen
     if conversion.layers_of_wide_scale is not None:
         config["query_pre_attn_scalar"] = _attention_scalar(family, sizes)
     return config | _window_config(family, sizes, metadata.get(_WINDOW_PATTERN))
-
-
-_GPT2_KEYS = {
-    "vocab_size": "vocab_size",
-    "n_embd": "hidden_size",
-    "n_inner": "intermediate_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_positions": "max_position_embeddings",
-    "layer_norm_epsilon": "layer_norm_eps",
-}
 
 
 def _window_config(family: Family, sizes: Config, pattern: Any) -> dict[str, Any]:

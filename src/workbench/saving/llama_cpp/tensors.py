@@ -13,13 +13,13 @@ from workbench.core.scan import ExecutorLike
 from workbench.core.text import plural, shape_text, some
 from workbench.core.tiles import Shape
 from workbench.models import gguf_names
+from workbench.models.experts import DOWN, GATE_UP, GGUF_STACK
+from workbench.models.gguf_names import HEAD, TABLE
 from workbench.models.parts import Part, part_of, tower_of
 from workbench.saving.llama_cpp.settings import CannotConvertError, Settings
 
-TABLE, HEAD = "token_embd.weight", "output.weight"
 # What transformers, torch.compile and DistributedDataParallel put in front of a language model's names.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model|_orig_mod|module)\.)+")
-_STACK = re.compile(r"blk\.(?P<layer>\d+)\.ffn_(?P<projection>gate|up|down)_exps\.weight")
 _ROUTER = re.compile(r"blk\.(?P<layer>\d+)\.ffn_gate_inp\.weight")
 
 
@@ -67,7 +67,7 @@ def _hugging_face_names(name: str, settings: Settings) -> list[str]:
     experts = settings.family.experts
     if experts and (match := _ROUTER.fullmatch(name)):
         return [f"model.layers.{match['layer']}.{experts.path.removesuffix('.experts')}.gate.weight"]
-    if experts and (match := _STACK.fullmatch(name)):
+    if experts and (match := GGUF_STACK.fullmatch(name)):
         path, module = f"model.layers.{match['layer']}.{experts.path}", getattr(experts, match["projection"])
         return [f"{path}.{expert}.{module}.weight" for expert in range(settings.experts)]
     if name == HEAD:  # gguf's table has none for Gemma 2
@@ -151,7 +151,7 @@ class _Source:
         return self.listing[name]
 
     def tensor(self, name: str, shape: Shape) -> LazyArray | None:
-        if match := _STACK.fullmatch(name):
+        if match := GGUF_STACK.fullmatch(name):
             return self._stack(name, shape, match["layer"], match["projection"])
         (wanted,) = _hugging_face_names(name, self.settings)
         array = self.take(wanted, shape[::-1] if self.settings.family.is_transposed(wanted) else shape)
@@ -159,7 +159,7 @@ class _Source:
 
     def _stack(self, name: str, shape: Shape, layer: str, projection: str) -> LazyArray | None:
         """Published checkpoints have a tensor an expert. A live transformers 5 model stacks them, gate with up."""
-        stacked = f"layers.{layer}.mlp.experts.{'down' if projection == 'down' else 'gate_up'}_proj"
+        stacked = f"layers.{layer}.mlp.experts.{DOWN if projection == 'down' else GATE_UP}"
         if stacked not in self.names:
             parts = [self.take(wanted, shape[1:]) for wanted in _hugging_face_names(name, self.settings)]
             found = [part for part in parts if part is not None]
@@ -208,7 +208,7 @@ def for_hugging_face(arrays: Mapping[str, LazyArray], settings: Settings, partia
     for name, shape in shapes.items():
         if name in arrays:
             _require_shape(name, arrays[name], shape)
-            parts = _unstacked(arrays[name]) if _STACK.fullmatch(name) else [arrays[name]]
+            parts = _unstacked(arrays[name]) if GGUF_STACK.fullmatch(name) else [arrays[name]]
             changed = (_decoded(_in_other_layout(part, name, settings, to_gguf=False)) for part in parts)
             translated |= zip(_hugging_face_names(name, settings), changed, strict=True)
     return translated
