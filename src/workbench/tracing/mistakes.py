@@ -9,6 +9,7 @@ import torch
 
 from workbench.core.text import plural, shape_text
 from workbench.core.tiles import Shape
+from workbench.tracing.advice import BROADCASTING, for_channels, for_channels_last
 from workbench.tracing.inputs import has_values
 from workbench.tracing.origins import Origins, Raised, dtype_name, flattened, shape_of
 from workbench.tracing.provenance import flattened_from, product_text, source_text, width_text
@@ -141,9 +142,9 @@ def _channels(scene: Scene, x: Any, wanted: int, axis: int) -> Mistake | None:
     shape = shape_of(x)
     if shape[axis] == wanted:
         return None
-    advice = f"Build it for {plural(shape[axis], 'channel')}, or change what comes before it to give {wanted}."
-    if shape[-1] == wanted:
-        advice = f"The last axis has {wanted}, and torch puts channels first. Use x.movedim(-1, {axis})."
+    advice = for_channels(wanted, shape[axis])
+    if move_axis := for_channels_last(wanted, shape, axis):
+        advice = move_axis
     elif wanted == 1 and axis == 0:
         advice = "If the first axis is the batch, the channel axis is missing. Use x.unsqueeze(1)."
     explanation = f"{scene.layer} takes {plural(wanted, 'channel')} and got {shape[axis]}, in {scene.described(x)}."
@@ -233,8 +234,7 @@ def _broadcast(scene: Scene, tensors: Sequence[Any], skipped: int = 0) -> Mistak
                     f"{axis if first.ndim != second.ndim else axis + first.ndim} is {sizes[0]} in one and {sizes[1]} "
                     "in the other."
                 )
-                advice = "Shapes are lined up from the right, and each pair of sizes must be equal or have a 1."
-                return Mistake("shapes do not broadcast", explanation, advice)
+                return Mistake("shapes do not broadcast", explanation, BROADCASTING)
     return None
 
 

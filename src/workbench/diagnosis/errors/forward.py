@@ -15,6 +15,7 @@ from workbench.diagnosis.errors.pairs import CLIP_TOKENS, TEXT_WIDTHS
 from workbench.diagnosis.errors.paste import Paste
 from workbench.diagnosis.errors.templates import as_shape, matches
 from workbench.diagnosis.records import Cause
+from workbench.tracing.advice import BROADCASTING, for_channels, for_channels_last
 
 Fields = Mapping[str, str]
 
@@ -78,10 +79,10 @@ def _channels(fields: Fields) -> Cause:
     shape = as_shape(fields.get("second", ""))
     evidence = f"A convolution takes {plural(taken, 'channel')} and got {given:,}"
     evidence += f", in {shape_text(shape)}." if shape else "."
-    advice = f"Build it for {plural(given, 'channel')}, or change what comes before it to give {taken}."
+    advice = for_channels(taken, given)
     known = known_channels(taken, given, len(shape))
-    if shape[-1:] == (taken,):
-        advice = f"The last axis has {taken}, and torch puts channels first. Use x.movedim(-1, 1)."
+    if move_axis := for_channels_last(taken, shape, channel_axis=1):
+        advice = move_axis
     elif known:
         evidence += f" {known}"
         advice = f"Trained weights fix the {taken}, so give it an input that was made for this model."
@@ -119,13 +120,12 @@ def _features(fields: Fields) -> Cause:
 
 
 def _broadcast(fields: Fields) -> Cause:
-    advice = "Shapes are lined up from the right, and each pair of sizes must be equal or have a 1."
     if "first" in fields:
         first, second = (shape_text(as_shape(fields[key])) for key in ("first", "second"))
-        return _cause("shapes do not broadcast", f"{first} met {second}.", advice)
+        return _cause("shapes do not broadcast", f"{first} met {second}.", BROADCASTING)
     a, b, axis = _numbers(fields, "abc")
     evidence = f"Two tensors met whose axis {axis} is {a:,} in one and {b:,} in the other. {why_sizes_differ(a, b)}"
-    return _cause("shapes do not broadcast", evidence, advice)
+    return _cause("shapes do not broadcast", evidence, BROADCASTING)
 
 
 def _join(fields: Fields) -> Cause:
