@@ -60,19 +60,24 @@ def _likely_partners(
     a: Listing, removed: Sequence[str], b: Listing, added: Sequence[str], executor: ExecutorLike
 ) -> dict[str, str]:
     """Shapes come first, and then a corner of each tensor. Only those that are still alike are read whole."""
-    sides = [_by_shape(a, removed), _by_shape(b, added)]
+    old, new = _by_shape(a, removed), _by_shape(b, added)
     partners: dict[str, str] = {}
     for is_whole in (False, True):
-        shared = set(sides[0].values()) & set(sides[1].values())
-        sides = [
-            _hashed(listing, {name: key for name, key in keys.items() if key in shared}, is_whole, executor)
-            for listing, keys in zip((a, b), sides, strict=True)
-        ]
-        counts = [Counter(keys.values()) for keys in sides]
-        unique = {key: name for name, key in sides[1].items() if counts[0][key] == counts[1][key] == 1}
-        partners |= {name: unique[key] for name, key in sides[0].items() if key in unique}
-        sides = [{name: key for name, key in keys.items() if key not in unique} for keys in sides]
+        shared = set(old.values()) & set(new.values())
+        old = _hashed(a, {name: key for name, key in old.items() if key in shared}, is_whole, executor)
+        new = _hashed(b, {name: key for name, key in new.items() if key in shared}, is_whole, executor)
+        pairs = _sole_matches(old, new)
+        partners |= pairs
+        for old_name, new_name in pairs.items():
+            del old[old_name], new[new_name]
     return partners
+
+
+def _sole_matches(old: Keys, new: Keys) -> dict[str, str]:
+    """The new name for each old one, where exactly one tensor on each side has their key."""
+    old_counts, new_counts = Counter(old.values()), Counter(new.values())
+    new_names = {key: name for name, key in new.items()}
+    return {name: new_names[key] for name, key in old.items() if old_counts[key] == new_counts[key] == 1}
 
 
 def _by_shape(listing: Listing, names: Sequence[str]) -> Keys:

@@ -106,11 +106,7 @@ def step_numbers(paths: Sequence[str]) -> list[int | None]:
     >>> step_numbers(["epoch=0-step=50.ckpt", "epoch=1-step=100.ckpt"])
     [50, 100]
     """
-    parts = [re.split(r"[/\\]", path.rstrip("/\\")) for path in paths]
-    folders = min(map(len, parts), default=1) - 1
-    # Numbers in the folders that all paths share, as in llama-7b/, say nothing of the step.
-    shared = next((depth for depth in range(folders) if len({each[depth] for each in parts}) > 1), folders)
-    tails = [_THOUSANDS.sub(lambda m: str(round(1000 * float(m[1]))), "/".join(each[shared:])) for each in parts]
+    tails = [_THOUSANDS.sub(_written_out, tail) for tail in _without_shared_folders(paths)]
     for label in _LABELS:
         named = [label.search(tail) for tail in tails]
         distinct = {match[1] for match in named if match}
@@ -119,9 +115,30 @@ def step_numbers(paths: Sequence[str]) -> list[int | None]:
     tails = [_DECIMAL.sub("", _METRIC.sub("", tail)) for tail in tails]
     if _orders_disagree(tails):
         return [None] * len(paths)
-    numbers = [list(map(int, _DIGITS.findall(tail))) for tail in tails]
-    columns = enumerate(zip(*filter(None, numbers), strict=False))
-    varying = next((position for position, column in columns if len(set(column)) > 1), -1)
+    return _first_varying_numbers(tails)
+
+
+def _without_shared_folders(paths: Sequence[str]) -> list[str]:
+    """Numbers in the folders that all paths share, as in llama-7b/, say nothing of the step."""
+    split_paths = [re.split(r"[/\\]", path.rstrip("/\\")) for path in paths]
+    shared = 0
+    for folders in zip(*(parts[:-1] for parts in split_paths), strict=False):
+        if len(set(folders)) > 1:
+            break
+        shared += 1
+    return ["/".join(parts[shared:]) for parts in split_paths]
+
+
+def _written_out(thousands: re.Match[str]) -> str:
+    """1500 for 1.5k."""
+    return str(round(1000 * float(thousands[1])))
+
+
+def _first_varying_numbers(texts: Sequence[str]) -> list[int | None]:
+    """Each text's number in the first place where they differ, or else its last number."""
+    numbers = [list(map(int, _DIGITS.findall(text))) for text in texts]
+    columns = zip(*(found for found in numbers if found), strict=False)
+    varying = next((place for place, column in enumerate(columns) if len(set(column)) > 1), -1)
     return [found[varying] if found else None for found in numbers]
 
 

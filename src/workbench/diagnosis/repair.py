@@ -1,7 +1,7 @@
 """From the edits that the rules recorded to the few calls that a repair makes and shows."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -144,20 +144,27 @@ def _with_layout(edit: Edit, layouts: Mapping[str, str], heads: int | None) -> E
     return edit._replace(options={**edit.options, "groups": groups})
 
 
+def _one_or_list(names: Sequence[str]) -> str | list[str]:
+    return names[0] if len(names) == 1 else list(names)
+
+
 def _calls(edit: Edit, names: Collection[str]) -> Iterator[Call]:
+    """The calls that make an edit, with patterns in place of lists of names where that is exact."""
     method, items, args, options = edit.method, edit.items, edit.args, edit.options
     if method == "dequantize":
         yield Call(method, args, options)
     elif method == "tie":
-        yield Call(method, ({given[0]: taken[0] for taken, given in items},), options)
+        sources = {item.given[0]: item.taken[0] for item in items}
+        yield Call(method, (sources,), options)
     elif method == "concat":
-        for taken, given in shorthand.for_group(
-            items, names, Numbered.TAKEN if options.get("stack") else Numbered.NEITHER
-        ):
-            yield Call(method, (taken[0] if len(taken) == 1 else list(taken), given[0]), options)
+        numbered = Numbered.TAKEN if options.get("stack") else Numbered.NEITHER
+        for parts, (whole, *_) in shorthand.for_group(items, names, numbered):
+            yield Call(method, (_one_or_list(parts), whole), options)
     elif method == "split":
-        for taken, given in shorthand.for_group(items, names, Numbered.NEITHER if args else Numbered.GIVEN):
-            yield Call(method, (taken[0], list(given) if args else given[0], *args), options)
+        is_unstacking = not args  # any other split is told the sizes of its parts
+        numbered = Numbered.GIVEN if is_unstacking else Numbered.NEITHER
+        for (whole, *_), parts in shorthand.for_group(items, names, numbered):
+            yield Call(method, (whole, parts[0] if is_unstacking else list(parts), *args), options)
     else:
-        chosen = shorthand.for_selection([taken[0] for taken, _ in items], names)
-        yield Call(method, (chosen[0] if len(chosen) == 1 else chosen, *args), options)
+        patterns = shorthand.for_selection([item.taken[0] for item in items], names)
+        yield Call(method, (_one_or_list(patterns), *args), options)

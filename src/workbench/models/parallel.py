@@ -74,20 +74,28 @@ def meta_rank_count(shapes: Mapping[str, Shape], params: Mapping[str, Any]) -> i
     1
     """
     matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2 and 0 not in shape}
-    all_heads = _size(params, "n_heads") * _meta_head_size(params)
     counts = []
     if output := matrices.get(_META_OUTPUT) or matrices.get(_META_QUERY, ())[::-1]:
-        width, own_heads = output
-        if (all_heads or width) % own_heads == 0:
-            return (all_heads or width) // own_heads
+        width, own_head_rows = output
+        head_rows = _size(params, "n_heads") * _meta_head_size(params) or width
+        if head_rows % own_head_rows == 0:
+            return head_rows // own_head_rows
         counts.append(1)  # its heads do not make up its width, so only the token table can show a cut
+    if _META_TABLE not in matrices:
+        return max(counts, default=None)
+
     # Llama 1 and 2 cut the table's width, and Llama 3 its tokens. So a table of the whole width tells nothing.
-    if (table := matrices.get(_META_TABLE)) and len(norm := shapes.get(_META_NORM, ())) == 1 and table[1] < norm[0]:
-        counts.append(_times(table[1], norm[0]))
-    if table and (head := matrices.get(_META_HEAD)):
-        tokens = max(table[0], _size(params, "vocab_size"))
-        if head[0] < tokens and (table[1] < head[1] or table[0] == head[0]):  # not a classifier's head
-            counts.append(_times(head[0], tokens))
+    table_rows, table_width = matrices[_META_TABLE]
+    if len(shapes.get(_META_NORM, ())) == 1:
+        (whole_width,) = shapes[_META_NORM]
+        if table_width < whole_width:
+            counts.append(_times(table_width, whole_width))
+    if _META_HEAD in matrices:
+        scored_tokens, head_width = matrices[_META_HEAD]
+        tokens = max(table_rows, _size(params, "vocab_size"))
+        is_classifier = table_width >= head_width and table_rows != scored_tokens
+        if scored_tokens < tokens and not is_classifier:
+            counts.append(_times(scored_tokens, tokens))
     return max(counts, default=None)
 
 

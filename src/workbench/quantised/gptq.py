@@ -19,12 +19,16 @@ _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # a word's nibbles hold columns 0 2 4 6 1
 def _measure(module: Module) -> tuple[str, int, Shape]:
     """The method, the bits and the true shape."""
     codes, zeros, scales = module.matrix_shape, module.marker.shape, module["scales"].shape
-    if len(codes) == len(zeros) == len(scales) == 2 and zeros[0] == scales[0] and (outputs := scales[1]):
-        bits = 32 * zeros[1] // outputs
-        if codes[1] == outputs and bits in (2, 3, 4, 8):
-            return "gptq", bits, (outputs, codes[0] * 32 // bits)
-        if 8 * codes[1] == outputs and bits == 4:
-            return "awq", bits, (outputs, codes[0])
+    if len(codes) == len(zeros) == len(scales) == 2:
+        code_rows, code_columns = codes
+        zero_groups, words_of_zeros = zeros
+        groups, outputs = scales
+        # Both methods pack a group's zero points, one for each output, into 32-bit words.
+        bits = 32 * words_of_zeros // outputs if outputs and zero_groups == groups else 0
+        if code_columns == outputs and bits in (2, 3, 4, 8):
+            return "gptq", bits, (outputs, code_rows * 32 // bits)
+        if 8 * code_columns == outputs and bits == 4:
+            return "awq", bits, (outputs, code_rows)
     raise FormatError(
         f"qweight {shape_text(codes)}, qzeros {shape_text(zeros)} and scales {shape_text(scales)} are laid out "
         "neither as GPTQ nor as AWQ's GEMM version"

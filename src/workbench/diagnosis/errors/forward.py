@@ -226,11 +226,16 @@ def _dtypes(fields: Fields) -> Cause:
     return _cause("dtypes differ", f"A tensor of {one} met one of {other}.", advice, also)
 
 
+def _device_of(tensor_type: str) -> str:
+    if "cuda" in tensor_type.lower():
+        return "cuda"
+    return "mps" if "MPS" in tensor_type else "cpu"
+
+
 def _tensor_types(fields: Fields) -> Cause:
     """torch.cuda.HalfTensor names a device and a dtype at once."""
-    one, other = _two(fields)
-    places = ["cuda" if "cuda" in kind.lower() else "mps" if "MPS" in kind else "cpu" for kind in (one, other)]
-    return _dtypes(fields) if places[0] == places[1] else _devices({"one": places[0], "other": places[1]})
+    one, other = map(_device_of, _two(fields))
+    return _dtypes(fields) if one == other else _devices({"one": one, "other": other})
 
 
 _WORDINGS: dict[Callable[[Fields], Cause], list[str]] = {

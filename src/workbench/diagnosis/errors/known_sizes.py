@@ -76,8 +76,12 @@ def why_sizes_differ(a: int, b: int) -> str:
     return "Usual reasons: a mask or labels of another length, a smaller last batch, or parts of different widths."
 
 
+def _size_fits(taken: int, given: int) -> bool:
+    return taken == given or -1 in (taken, given)
+
+
 def _fits(taken: Shape, given: Shape) -> bool:
-    return len(taken) == len(given) and all(a == b or -1 in (a, b) for a, b in zip(taken, given, strict=True))
+    return len(taken) == len(given) and all(map(_size_fits, taken, given))
 
 
 def why_input_differs(taken: Shape, given: Shape) -> str:
@@ -89,14 +93,17 @@ def why_input_differs(taken: Shape, given: Shape) -> str:
             return "The input lacks the last axis, as a grey image or a series of one feature does."
     if len(taken) != len(given):
         return "The numbers of axes differ."
-    axes = [axis for axis, (a, b) in enumerate(zip(taken, given, strict=True)) if a != b and -1 not in (a, b)]
-    sizes = [taken[axis] for axis in axes]
-    if len(axes) > 1 and sorted(sizes) == sorted(given[axis] for axis in axes):
-        if _IMAGE_CHANNELS & set(sizes):
+    differing = [axis for axis in range(len(taken)) if not _size_fits(taken[axis], given[axis])]
+    taken_sizes, given_sizes = [taken[axis] for axis in differing], [given[axis] for axis in differing]
+    if len(differing) > 1 and sorted(taken_sizes) == sorted(given_sizes):
+        if _IMAGE_CHANNELS & set(taken_sizes):
             return "One has the channels first, and the other last: move that axis."
         return "The sizes are the same in another order, as when width and height are swapped."
-    if len(axes) == 1 and (known := known_channels(sizes[0], given[axes[0]], len(taken))):
-        return known
-    if len(axes) == 2 and axes[1] == axes[0] + 1 and len(taken) > 2 and min(sizes) > max(_IMAGE_CHANNELS):
-        return f"If it is an image, resize it to {sizes[0]} × {sizes[1]}."
+    if len(differing) == 1:
+        return known_channels(taken_sizes[0], given_sizes[0], len(taken))
+    if len(differing) == 2 and len(taken) > 2:
+        height_axis, width_axis = differing
+        height, width = taken_sizes
+        if width_axis == height_axis + 1 and min(height, width) > max(_IMAGE_CHANNELS):
+            return f"If it is an image, resize it to {height} × {width}."
     return ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import permutations
+from typing import NamedTuple
 
 from workbench.core.text import plural, shape_text
 from workbench.core.tiles import Shape
@@ -11,6 +12,7 @@ from workbench.diagnosis.records import KEEP_SQUARE, TRANSPOSE_SQUARE
 from workbench.models import hints
 from workbench.models.hints import module_of
 
+_KERNEL_RANKS = range(3, 7)
 _CONVENTIONS_OF_ONE_RANK: dict[int, dict[Shape, str]] = {
     3: {(0, 2, 1): "The last two axes are swapped."},
     5: {
@@ -212,15 +214,22 @@ def _judge_squares(case: Case, votes: Mapping[str, bool], square: Iterable[str])
     return certain, doubtful
 
 
+def _flax_to_torch(rank: int) -> Shape:
+    return (rank - 1, rank - 2, *range(rank - 2))
+
+
+def _torch_to_flax(rank: int) -> Shape:
+    return (*range(2, rank), 1, 0)
+
+
 def _conventions(rank: int) -> dict[Shape, str]:
-    """The orders of axes that take a kernel from one framework to another. The first is from Flax to torch."""
-    space = tuple(range(rank - 2))
-    to_torch, to_flax = (rank - 1, rank - 2, *space), (*(a + 2 for a in space), 1, 0)
+    """The orders of axes that take a kernel from one framework to another."""
+    mlx_to_torch, torch_to_mlx = (0, rank - 1, *range(1, rank - 1)), (0, *range(2, rank), 1)
     return {
-        to_torch: "The checkpoint's kernels are (…, in, out), as in Flax; the model's (out, in, …).",
-        (0, rank - 1, *(a + 1 for a in space)): "The checkpoint has the channels last, as MLX does; the model second.",
-        to_flax: "The model's kernels are (…, in, out), as in Flax; the checkpoint's (out, in, …).",
-        (0, *(a + 2 for a in space), 1): "The model has the channels last, as MLX does; the checkpoint second.",
+        _flax_to_torch(rank): "The checkpoint's kernels are (…, in, out), as in Flax; the model's (out, in, …).",
+        mlx_to_torch: "The checkpoint has the channels last, as MLX does; the model second.",
+        _torch_to_flax(rank): "The model's kernels are (…, in, out), as in Flax; the checkpoint's (out, in, …).",
+        torch_to_mlx: "The model has the channels last, as MLX does; the checkpoint second.",
     } | _CONVENTIONS_OF_ONE_RANK.get(rank, {})
 
 
@@ -228,34 +237,75 @@ def _ordered(shape: Shape, order: Shape) -> Shape:
     return tuple(shape[axis] for axis in order)
 
 
+class _Shapes(NamedTuple):
+    ours: Shape
+    theirs: Shape
+
+
+def _kernels_by_rank(case: Case) -> dict[int, dict[str, _Shapes]]:
+    """The kernels whose axes are in another order: by their shapes or, where all sizes are equal, by their names."""
+    kernels = {
+        name: _Shapes(ours, theirs)
+        for name, (ours, theirs) in case.mismatched().items()
+        if len(ours) in _KERNEL_RANKS and sorted(ours) == sorted(theirs)
+    }
+    if _is_respelled(case):
+        for name, (ours, theirs) in case.paired().items():
+            is_cube = len(ours) in _KERNEL_RANKS and ours == theirs and len(set(ours)) == 1
+            if is_cube and changed_convention(case, name, name):
+                kernels[name] = _Shapes(ours, theirs)
+    by_rank: dict[int, dict[str, _Shapes]] = {}
+    for name, shapes in kernels.items():
+        by_rank.setdefault(len(shapes.ours), {})[name] = shapes
+    return by_rank
+
+
+def _likely_orders(case: Case, rank: int, kernels: Mapping[str, _Shapes]) -> list[Shape]:
+    """The orders of axes that fit every kernel. A framework's own order rules out the others."""
+    distinct = set(kernels.values())
+    fitting = [
+        order
+        for order in permutations(range(rank))
+        if all(_ordered(ours, order) == theirs for ours, theirs in distinct)
+    ]
+    if all(changed_convention(case, name, name) for name in kernels):  # then the names say which way it goes
+        is_for_torch = next(iter(kernels)).endswith("weight")
+        by_names = _flax_to_torch(rank) if is_for_torch else _torch_to_flax(rank)
+        if by_names in fitting:
+            return [by_names]
+    known = _conventions(rank)
+    return [order for order in fitting if order in known] or fitting
+
+
+def _kernels_that_fit(case: Case, rank: int) -> dict[str, Shape]:
+    return {
+        name: ours
+        for name, (ours, theirs) in case.paired().items()
+        if ours == theirs and len(ours) == rank and 1 not in ours[:2] and not hints.is_table(fold(name))
+    }
+
+
 def transposed_kernels(case: Case) -> None:
     """One order of the axes must fit every such tensor of a rank, and be the only one that does."""
-    by_rank: dict[int, dict[str, tuple[Shape, Shape]]] = {}
-    for name, (ours, theirs) in case.mismatched().items():
-        if 2 < len(ours) < 7 and sorted(ours) == sorted(theirs):
-            by_rank.setdefault(len(ours), {})[name] = ours, theirs
-    for name, (ours, theirs) in case.paired().items() if _is_respelled(case) else ():
-        if 2 < len(ours) < 7 and len({*ours, *theirs}) == 1 and ours == theirs and changed_convention(case, name, name):
-            by_rank.setdefault(len(ours), {})[name] = ours, theirs
-    for rank, pairs in by_rank.items():
-        known, distinct = _conventions(rank), set(pairs.values())
-        fitting = [order for order in permutations(range(rank)) if all(_ordered(a, order) == b for a, b in distinct)]
-        orders = [order for order in fitting if order in known] or fitting
-        if all(changed_convention(case, name, name) for name in pairs):  # then the names say which way it goes
-            flax = next(iter(known)) if next(iter(pairs)).endswith("weight") else (*range(2, rank), 1, 0)
-            orders = [flax] if flax in fitting else orders
-        found, wanted = (shape_text(shape) for shape in next(iter(pairs.values())))
+    for rank, kernels in _kernels_by_rank(case).items():
+        orders = _likely_orders(case, rank, kernels)
+        found, wanted = map(shape_text, next(iter(kernels.values())))
         if len(orders) != 1:
             evidence = f"{found} and {wanted} have the same sizes, but the shapes do not single out one order of axes."
-            case.close("axes in another order", "unknown", pairs, evidence, "Give the order to store.transpose.")
+            case.close("axes in another order", "unknown", kernels, evidence, "Give the order to store.transpose.")
             continue
-        order = orders[0]
-        fitting_already = {n: a for n, (a, b) in case.paired().items() if a == b and len(a) == rank and 1 not in a[:2]}
-        layers = [name for name in fitting_already if not hints.is_table(fold(name))]
-        same_shapes = [name for name in layers if _ordered(fitting_already[name], order) == fitting_already[name]]
-        names = list(dict.fromkeys([*pairs, *(same_shapes if len(same_shapes) == len(layers) else ())]))
-        evidence = f"{found} is {wanted} with its axes in the order {order}. {known.get(order, '')}".strip()
+        (order,) = orders
+        # A kernel whose shape that order leaves as it is fits either way. It is transposed with the rest, unless
+        # another kernel shows that some are in the right order already.
+        fitting = _kernels_that_fit(case, rank)
+        either_way = [name for name, shape in fitting.items() if _ordered(shape, order) == shape]
+        some_are_right = len(either_way) < len(fitting)
+        hidden = [name for name in either_way if name not in kernels]
+        names = list(kernels) if some_are_right else [*kernels, *hidden]
+
+        convention = _conventions(rank).get(order, "")
+        evidence = f"{found} is {wanted} with its axes in the order {order}. {convention}".strip()
         case.edit(case.report("transposed", "convert", names, evidence, "Transpose them."), "transpose", names, order)
-        case.set_shapes({name: shapes[1] for name, shapes in pairs.items()})
-        if len(same_shapes) < len(layers) and (doubtful := [name for name in same_shapes if name not in pairs]):
-            perhaps_transposed(case, doubtful, order)
+        case.set_shapes({name: shapes.theirs for name, shapes in kernels.items()})
+        if some_are_right and hidden:
+            perhaps_transposed(case, hidden, order)

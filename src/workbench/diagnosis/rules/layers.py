@@ -1,8 +1,10 @@
 """One kind of layer built with other options: its inputs, its kernel, its recurrence or its parametrisation."""
 
 import re
+from typing import NamedTuple
 
 from workbench.core.text import plural, some
+from workbench.core.tiles import Shape
 from workbench.diagnosis import flow
 from workbench.diagnosis.case import Case
 from workbench.diagnosis.flow import Flow
@@ -88,29 +90,46 @@ def recurrent_layers(case: Case) -> None:
             case.close("recurrent direction", "fix_config", backward, evidence, advice)
 
 
+class _Cell(NamedTuple):
+    kind: str  # torch's class
+    gates: int
+    width: int
+
+
+def _cell_of(shape: Shape) -> _Cell | None:
+    """The cell that a hidden-to-hidden matrix belongs to. It has a square block for each gate."""
+    if len(shape) != 2 or 0 in shape:
+        return None
+    rows, width = shape
+    gates, rest = divmod(rows, width)
+    return _Cell(RECURRENT_CELLS[gates], gates, width) if gates in RECURRENT_CELLS and not rest else None
+
+
 def recurrent_cell(case: Case) -> None:
-    """A hidden-to-hidden matrix has a square block for each gate."""
-    for name, (ours, theirs) in case.mismatched().items():
-        if name.endswith("weight_hh_l0") and len(ours) == len(theirs) == 2 and ours[1] and theirs[1]:
-            cells = [
-                RECURRENT_CELLS.get(rows // width) if rows % width == 0 else None for rows, width in (ours, theirs)
-            ]
-            if all(cells) and name in case.mismatched():
-                module = module_of(name)
-                changes = [
-                    change
-                    for change in case.changes()
-                    if (change.sizes == (ours[0], theirs[0]) and module_of(change.names[0]) == module)
-                    or change.sizes in ((ours[1], theirs[1]), (2 * ours[1], 2 * theirs[1]))
-                ]
-                case.report(
-                    "hidden width" if cells[0] == cells[1] else "recurrent cell",
-                    "fix_config",
-                    case.settle(changes),
-                    f"{ours[0]:,} = {plural(ours[0] // ours[1], 'gate')} × {ours[1]:,}: the checkpoint has torch's "
-                    f"{cells[0]} of that width, and the model its {cells[1]} of {theirs[1]:,}.",
-                    f"Build it as nn.{cells[0]} with hidden_size={ours[1]}.",
-                )
+    for name, shapes in case.mismatched().items():
+        if name.endswith("weight_hh_l0") and name in case.mismatched():  # an earlier turn may have settled it
+            ours, theirs = map(_cell_of, shapes)
+            if ours and theirs:
+                _report_cells(case, module_of(name), ours, theirs)
+
+
+def _report_cells(case: Case, module: str, ours: _Cell, theirs: _Cell) -> None:
+    widths = Sizes(ours.width, theirs.width)
+    rows = Sizes(ours.gates * ours.width, theirs.gates * theirs.width)
+    changes = [
+        change
+        for change in case.changes()
+        if (change.sizes == rows and module_of(change.names[0]) == module)
+        or change.sizes in (widths, widths.times(2))  # a bidirectional module gives twice its width
+    ]
+    case.report(
+        "hidden width" if ours.kind == theirs.kind else "recurrent cell",
+        "fix_config",
+        case.settle(changes),
+        f"{rows.ours:,} = {plural(ours.gates, 'gate')} × {ours.width:,}: the checkpoint has torch's "
+        f"{ours.kind} of that width, and the model its {theirs.kind} of {theirs.width:,}.",
+        f"Build it as nn.{ours.kind} with hidden_size={ours.width}.",
+    )
 
 
 def gated_mlp(case: Case) -> None:

@@ -100,29 +100,38 @@ def _cause(case: Case, name: str, evidence: str) -> Cause:
     return case.report(name, case.loader_verdict, (), evidence, advice)
 
 
-def _convert(case: Case, loader: Loader, routes: Mapping[str, Route]) -> None:
-    groups: dict[str, dict[str, list[str]]] = {}
+def _sources_by_target(routes: Mapping[str, Route]) -> dict[str, dict[str, list[str]]]:
+    """For each of the model's tensors, the checkpoint's that make it, by the converter's pattern that they match."""
+    sources: dict[str, dict[str, list[str]]] = {}
     for name in natural_sorted(list(routes)):
-        groups.setdefault(routes[name].target, {}).setdefault(routes[name].pattern or "", []).append(name)
-    stacks: dict[str, list[str]] = {}
-    joins: dict[int, dict[str, list[str]]] = {}
-    for target, by_pattern in groups.items():
+        route = routes[name]
+        sources.setdefault(route.target, {}).setdefault(route.pattern or "", []).append(name)
+    return sources
+
+
+def _convert(case: Case, loader: Loader, routes: Mapping[str, Route]) -> None:
+    """Follow the converters that stack tensors, join them, or stack them and then join the stacks."""
+    stacks: dict[str, list[str]] = {}  # the members of each
+    joins: dict[int, dict[str, list[str]]] = {}  # by axis, the parts of each
+    for target, by_pattern in _sources_by_target(routes).items():
         converter = loader.converters[next(iter(by_pattern))]
-        parts = [by_pattern.get(pattern, []) for pattern in converter.source_patterns]
-        if not all(parts) or any(case.have[name] is None for names in parts for name in names):
+        groups = [by_pattern.get(pattern, []) for pattern in converter.source_patterns]  # such as gates, and ups
+        if not all(groups) or any(case.have[name] is None for group in groups for name in group):
             continue
         steps = [_Step(type(step).__name__, getattr(step, "dim", 0)) for step in converter.operations]
         operations = [step.operation for step in steps]
-        needs_join = len(parts) > 1
+        needs_join = len(groups) > 1
         stacking = ["MergeModulelist", "Concatenate"] if needs_join else ["MergeModulelist"]
         if operations == stacking and steps[0].axis == 0:
-            if all(regrouping.can_stack(case, names) and len(names) == len(parts[0]) for names in parts):
-                made = [regrouping.without_last_number(names[0]) for names in parts] if needs_join else [target]
-                stacks |= zip(made, parts, strict=True)
-                if needs_join:
-                    joins.setdefault(steps[1].axis, {})[target] = made
-        elif operations == ["Concatenate"] and all(len(names) == 1 for names in parts):
-            joins.setdefault(steps[0].axis, {})[target] = [names[0] for names in parts]
+            if len(set(map(len, groups))) > 1 or not all(regrouping.can_stack(case, group) for group in groups):
+                continue
+            stack_names = [target]
+            if needs_join:
+                stack_names = [regrouping.without_last_number(group[0]) for group in groups]
+                joins.setdefault(steps[-1].axis, {})[target] = stack_names
+            stacks |= zip(stack_names, groups, strict=True)
+        elif operations == ["Concatenate"] and all(len(group) == 1 for group in groups):
+            joins.setdefault(steps[0].axis, {})[target] = [name for (name,) in groups]
         else:
             _convert_otherwise(case, loader, target, by_pattern, steps)
     evidence = "The checkpoint has one tensor for each expert, and the model stacks the experts in one."

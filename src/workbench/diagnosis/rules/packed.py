@@ -37,9 +37,9 @@ def packed_checkpoint(case: Case) -> None:
     if case.from_error or not (packing := detect(case.found)):
         return
     listing = case.found.listing
-    spent = listing.names[packing.is_auxiliary].tolist()
+    auxiliary = listing.names[packing.is_auxiliary].tolist()
     wanted = {kind.rpartition(".")[2] for kind in case.wanted_kinds}
-    if not spent or {name.rpartition(".")[2] for name in spent} <= wanted:
+    if not auxiliary or {name.rpartition(".")[2] for name in auxiliary} <= wanted:
         return  # the model is packed too
     declared = any(map(case.expected.config.get, QUANTISATION_KEYS))
     verdict: Verdict = "harmless" if declared and case.expected.pretrained else "fix_config"
@@ -48,27 +48,24 @@ def packed_checkpoint(case: Case) -> None:
         if verdict == "harmless"
         else _ADVICE[Side.CHECKPOINT]
     )
-    codes = {
-        listing.names[row]: p + group.layout.weight
+    codes = {  # the weight that each tensor of codes stands for
+        listing.names[row]: prefix + group.layout.weight
         for group in packing.found
-        for row, p in zip(group.rows, group.prefixes, strict=True)
+        for row, prefix in zip(group.rows, group.prefixes, strict=True)
     }
     evidence = f"The checkpoint is quantised as {packing.scheme}, with scales beside the codes."
     if packing.problem or not codes:
-        modules = {module_of(_STATE.sub(".weight", name)) for name in spent}
+        modules = {module_of(_STATE.sub(".weight", name)) for name in auxiliary}
         names = [name for name in (*case.extra(), *case.missing(), *case.mismatched()) if module_of(name) in modules]
-        case.close(_CAUSE, verdict, [*spent, *names], f"{evidence} {packing.problem}", advice)
+        case.close(_CAUSE, verdict, [*auxiliary, *names], f"{evidence} {packing.problem}", advice)
         return
     stored, weight = next(iter(codes.items()))
-    shapes = shape_text(listing[stored].shape), shape_text(packing.modules[weight])
-    evidence += f" {listing[stored].dtype} {shapes[0]} holds a weight of {shapes[1]}."
+    stored_shape, true_shape = shape_text(listing[stored].shape), shape_text(packing.modules[weight])
+    evidence += f" {listing[stored].dtype} {stored_shape} holds a weight of {true_shape}."
     refusal = "" if verdict == "harmless" else _why_not_dequantised(case)
     needs = NEVER if refusal or verdict == "harmless" else ""
-    edit, evidence = (
-        Edit("dequantize", [Item((*codes, *spent), tuple(codes.values()))], needs=needs),
-        evidence + refusal,
-    )
-    case.apply(case.report(_CAUSE, verdict, (), evidence, advice), edit, packing.modules)
+    edit = Edit("dequantize", [Item(taken=(*codes, *auxiliary), given=tuple(codes.values()))], needs=needs)
+    case.apply(case.report(_CAUSE, verdict, (), evidence + refusal, advice), edit, packing.modules)
 
 
 def _why_not_dequantised(case: Case) -> str:

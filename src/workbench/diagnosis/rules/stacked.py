@@ -25,20 +25,38 @@ def _spellings(name: str) -> Iterator[str]:
 
 
 def _stacks(singles: list[str], stacks: Collection[str]) -> dict[str, dict[int, str]]:
-    """For each name that a stack has, or will have once gate and up are apart, the single tensors in it."""
+    """For each name that a stack has, or will have once gate and up are apart, the single tensors in it by number."""
+    if not stacks:
+        return {}
     found: dict[str, dict[int, str]] = {}
-    for names in by_kind(singles).values() if stacks else ():
-        for position in reversed(range(len(INDEX.findall(names[0])))):
-            options = list(_spellings(regrouping.without_number(names[0], position).name))
-            exact = [n for n, option in enumerate(options) if option in stacks]
-            if fitting := exact or [n for n, option in enumerate(options) if with_gate_and_up_fused(option) in stacks]:
-                by_stack: dict[str, dict[int, str]] = {}
-                for name in names:
-                    stack, number = regrouping.without_number(name, position)
-                    by_stack.setdefault(stack, {})[number] = name
-                found |= {list(_spellings(stack))[fitting[0]]: members for stack, members in by_stack.items()}
-                break
+    for names in by_kind(singles).values():
+        found |= _stacks_of_kind(names, stacks)
     return {name: members for name, members in found.items() if sorted(members) == list(range(len(members)))}
+
+
+def _stacks_of_kind(names: list[str], stacks: Collection[str]) -> dict[str, dict[int, str]]:
+    """Any of a name's numbers may be the one that is stacked. The innermost is tried first."""
+    example = names[0]
+    for position in reversed(range(len(INDEX.findall(example)))):
+        spelling = _spelling_used(regrouping.without_number(example, position).name, stacks)
+        if spelling is None:
+            continue
+        by_stack: dict[str, dict[int, str]] = {}
+        for name in names:
+            stack, number = regrouping.without_number(name, position)
+            by_stack.setdefault(stack, {})[number] = name
+        return {list(_spellings(stack))[spelling]: members for stack, members in by_stack.items()}
+    return {}
+
+
+def _spelling_used(name: str, stacks: Collection[str]) -> int | None:
+    """Which of the name's `_spellings` a stack has, or failing that has with gate and up fused."""
+    spellings = list(_spellings(name))
+    for candidates in (spellings, map(with_gate_and_up_fused, spellings)):
+        for index, candidate in enumerate(candidates):
+            if candidate in stacks:
+                return index
+    return None
 
 
 def _stacking_axis(stack: Shape | None, single: Shape | None, count: int) -> int | None:
@@ -106,9 +124,9 @@ def stacked_in_checkpoint(case: Case) -> None:
             continue
         seen.add(source)
         first = members[0] if source == name else _as_fused(members[0])
-        pattern = _numbered_form(first, members)
+        before, after = _around_number(first, members)
         count, single = (len(members), None) if shape is None else (shape[axis], shape[:axis] + shape[axis + 1 :])
-        parts = {pattern.replace("\0", str(number)): single for number in range(min(count, 100 * len(members)))}
+        parts = {f"{before}{number}{after}": single for number in range(min(count, 100 * len(members)))}
         if len(parts) == count > 0 and not any(part in case.have for part in parts):
             batches.setdefault((_cause(case, source, Side.CHECKPOINT), axis), {})[source] = parts
     for (cause, axis), groups in batches.items():
@@ -125,8 +143,11 @@ def _as_fused(name: str) -> str:
     return with_gate_and_up_fused(name)
 
 
-def _numbered_form(name: str, members: Mapping[int, str]) -> str:
-    """`name`, which is number 0, with a NUL in place of that number."""
-    first, second = members[0], members.get(1)
-    at = next(n for n, (a, b) in enumerate(zip(first, second, strict=True)) if a != b) if second else first.rindex("0")
-    return f"{name[:at]}\0{name[at + 1 :]}"
+def _around_number(name: str, members: Mapping[int, str]) -> tuple[str, str]:
+    """What comes before and after the number in `name`, which is spelled as member 0 is up to that number."""
+    if 1 in members:
+        first, second = members[0], members[1]
+        position = next(index for index in range(len(first)) if first[index] != second[index])
+    else:
+        position = members[0].rindex("0")
+    return name[:position], name[position + 1 :]

@@ -54,12 +54,24 @@ def update_of(module: str, parts: Parts) -> Update:
 
 def unflatten(modules: Iterable[str], weights: Iterable[str]) -> dict[str, str]:
     """The base's weight for each flat name that has exactly one. Only the base can say which `_` was a dot."""
-    parsed = {module: found for module in modules if (found := _FLAT.fullmatch(module))}
     names = [name for name in weights if name.endswith(".weight")]
-    tables: dict[str, dict[str, list[str]]] = {found[1]: {} for found in parsed.values()}
-    for network, table in tables.items():
-        prefix = re.compile(rf"^({_NETWORK_PREFIXES[network]})?(text_model\.)?")
-        for name in names:
-            table.setdefault(prefix.sub("", name).removesuffix(".weight").replace(".", "_"), []).append(name)
-    candidates = {module: tables[found[1]].get(found[2], []) for module, found in parsed.items()}
-    return {module: found[0] for module, found in candidates.items() if len(found) == 1}
+    by_network: dict[str, dict[str, list[str]]] = {}
+    weight_of = {}
+    for module in modules:
+        if match := _FLAT.fullmatch(module):
+            network, flat_name = match.groups()
+            if network not in by_network:
+                by_network[network] = _by_flat_name(names, network)
+            if len(candidates := by_network[network].get(flat_name, [])) == 1:
+                weight_of[module] = candidates[0]
+    return weight_of
+
+
+def _by_flat_name(weights: Iterable[str], network: str) -> dict[str, list[str]]:
+    """The weights under the names that kohya would give them, as part of this network."""
+    prefix = re.compile(rf"^({_NETWORK_PREFIXES[network]})?(text_model\.)?")
+    groups: dict[str, list[str]] = {}
+    for name in weights:
+        flat_name = prefix.sub("", name).removesuffix(".weight").replace(".", "_")
+        groups.setdefault(flat_name, []).append(name)
+    return groups

@@ -16,9 +16,9 @@ from workbench.core.text import some
 from workbench.lora import form
 from workbench.lora.dialects import peft_parameters, peft_tokens
 from workbench.lora.dialects.exporting import Export, left_behind, public_base_name, refuse, without_rounding_error
-from workbench.lora.experts import STACKS
 from workbench.lora.form import CONFIG, Lora, Update
 from workbench.lora.targets import require_peft_targets
+from workbench.models.experts import STACKS
 from workbench.models.roles import Role, role_of
 
 WEIGHTS, OLD_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"

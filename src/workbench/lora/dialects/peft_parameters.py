@@ -9,9 +9,9 @@ from typing import Any
 
 from workbench.core import layout
 from workbench.core.arrays import LazyArray
-from workbench.lora.experts import GATE_UP, STACKS
 from workbench.lora.form import Update
 from workbench.lora.targets import is_named, modules_setting
+from workbench.models.experts import GATE_UP, STACKS
 
 _INNER = ".base_layer"
 

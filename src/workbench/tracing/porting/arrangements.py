@@ -65,11 +65,23 @@ def arrangements(
     found: list[Arrangement] = []
     for chosen in islice(_subsets(rows, sum(wanted)), _MOST_SUBSETS):
         shape, attention = sources[chosen[0]]
-        plain = list(_of_pieces(chosen, tuple(rows[at] for at in chosen), wanted, attention, prod(shape[1:])))
-        if (prod(shape[2:]) > 1) != (prod(targets[0][2:]) > 1):
-            plain += [each._replace(channels_last=True) for each in plain]
-        found += [variant for each in plain for variant in _with_rope(each, attention)]
-    return tuple(sorted(found, key=lambda each: each.oddness + (each.sources != found[0].sources)))
+        chosen_rows = tuple(rows[source] for source in chosen)
+        options = list(_of_pieces(chosen, chosen_rows, wanted, attention, width=prod(shape[1:])))
+        if _has_window(shape) != _has_window(targets[0]):
+            options += [option._replace(channels_last=True) for option in options]
+        for option in options:
+            found += _with_rope(option, attention)
+
+    def unlikeliness(arrangement: Arrangement) -> int:
+        takes_other_sources = arrangement.sources != found[0].sources
+        return arrangement.oddness + takes_other_sources
+
+    return tuple(sorted(found, key=unlikeliness))
+
+
+def _has_window(shape: Shape) -> bool:
+    """Whether it is a convolution over more than one place."""
+    return prod(shape[2:]) > 1
 
 
 def _subsets(rows: Sequence[int], total: int) -> Iterator[tuple[int, ...]]:

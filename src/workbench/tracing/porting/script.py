@@ -211,20 +211,29 @@ def _folded(items: Sequence[Names], names: Collection[str], taken: int) -> list[
 
 def _rules(item: Names) -> Iterator[Names]:
     """The item with * for one or two numbers that all its names share, and perhaps for a last part that they share."""
-    split = [name.split(".") for name in item]
-    numbers = [[at for at, segment in enumerate(segments) if segment.isdecimal()] for segments in split]
-    shares_leaf = len({segments[-1] for segments in split}) == 1 and not split[0][-1].isdecimal()
+    names = [name.split(".") for name in item]
+    first, *others = names
+    leaf = first[-1]
+    shares_leaf = not leaf.isdecimal() and all(other[-1] == leaf for other in others)
     for count in range(3):
-        for first in combinations(numbers[0], count):
-            values = [split[0][at] for at in first]
-            places = [
-                [chosen for chosen in combinations(own, count) if [segments[at] for at in chosen] == values]
-                for segments, own in zip(split[1:], numbers[1:], strict=True)
-            ]
-            for others, star_leaf in product(islice(product(*places), _MOST_READINGS), {False, shares_leaf}):
+        for places in combinations(_number_places(first), count):
+            numbers = [first[place] for place in places]
+            # Another name may have those numbers in several places, as layers.0.experts.0 does.
+            readings = product(*(_places_of(numbers, other) for other in others))
+            for other_places, star_leaf in product(islice(readings, _MOST_READINGS), {False, shares_leaf}):
                 if count or star_leaf:
-                    starred = zip(split, [first, *others], strict=True)
+                    starred = zip(names, [places, *other_places], strict=True)
                     yield tuple(_starred(segments, chosen, star_leaf) for segments, chosen in starred)
+
+
+def _number_places(segments: Sequence[str]) -> list[int]:
+    return [place for place, segment in enumerate(segments) if segment.isdecimal()]
+
+
+def _places_of(numbers: list[str], segments: Sequence[str]) -> list[tuple[int, ...]]:
+    """Each way to find these numbers, in this order, among the segments."""
+    choices = combinations(_number_places(segments), len(numbers))
+    return [places for places in choices if [segments[place] for place in places] == numbers]
 
 
 def _starred(segments: Sequence[str], places: Sequence[int], star_leaf: bool) -> str:

@@ -126,26 +126,37 @@ class _Operands(NamedTuple):
     bias: Any = None
 
 
+def _einsum_weight(equation: str, operands: Sequence[Any], origins: Origins) -> _Operands | None:
+    """Of two operands, the first that is a matrix of the model's, if exactly one of its axes is summed over."""
+    subscripts, result = equation.replace(" ", "").split("->")
+    for letters, operand in zip(subscripts.split(","), operands, strict=True):
+        if len(operands) == 2 and origins(operand) and operand.ndim == len(letters) == 2:
+            is_first_kept, is_last_kept = (letter in result for letter in letters)
+            return _Operands(operand, has_outputs_last=is_last_kept) if is_first_kept != is_last_kept else None
+    return None
+
+
 def _matrix_operands(
     operation: str, args: Sequence[Any], kwargs: Mapping[str, Any], origins: Origins
 ) -> _Operands | None:
+    """The weight and bias of an operation that multiplies by a matrix; None for any other."""
     if operation in ("linear", "conv1d", "conv2d", "conv3d"):
-        return _Operands(argument(args, kwargs, 1, "weight"), False, argument(args, kwargs, 2, "bias"))
-    if operation == "addmm" and len(args) == 3 and args[0].ndim == 1:
-        return _Operands(args[2], True, args[0])
+        weight, bias = argument(args, kwargs, 1, "weight"), argument(args, kwargs, 2, "bias")
+        return _Operands(weight, has_outputs_last=False, bias=bias)
+    if operation == "addmm" and len(args) == 3:
+        bias, _, weight = args
+        if bias.ndim == 1:
+            return _Operands(weight, has_outputs_last=True, bias=bias)
     if operation == "einsum" and isinstance(args[0], str) and "->" in args[0]:
-        operands = args[1] if isinstance(args[1], tuple | list) else args[1:]
-        subscripts, result = args[0].replace(" ", "").split("->")
-        for letters, operand in zip(subscripts.split(","), operands, strict=True):
-            if len(operands) == 2 and origins(operand) and operand.ndim == len(letters) == 2:
-                is_first_kept, is_last_kept = (letter in result for letter in letters)
-                return _Operands(operand, is_last_kept) if is_first_kept != is_last_kept else None
-    elif operation in PRODUCTS and len(args) == 2:
+        equation, *operands = args
+        is_one_list = isinstance(operands[0], tuple | list)  # torch takes them either way
+        return _einsum_weight(equation, operands[0] if is_one_list else operands, origins)
+    if operation in PRODUCTS and len(args) == 2:
         left, right = args[::-1] if operation == "rmatmul" else args
         if origins(right) and right.ndim == 2:
-            return _Operands(right, True)
+            return _Operands(right, has_outputs_last=True)
         if origins(left) and left.ndim == 2:
-            return _Operands(left, False)
+            return _Operands(left, has_outputs_last=False)
     return None
 
 
