@@ -42,6 +42,7 @@ def test_the_config_comes_before_the_tokenizer_s_folder(tmp_path):
     (folder / "a_tokenizer").mkdir()
     (folder / "a_tokenizer" / "config.json").write_text("{")
     assert "no layer_types" in errors(folder)[0]
+    assert "is not valid JSON" in wb.axera.open(folder).check().query("severity == 'warning'").message.item()
     write_beside_tokenizer(folder, sliding_window=512, layer_types=KINDS)
     assert (Layout.find(folder).windows(), errors(folder)) == ([512, 512, 0], [])
     update_config(folder, layer_types=KINDS[::-1])
@@ -60,6 +61,35 @@ def test_windows_from_the_tokenizer_s_folder_reach_the_npu(tmp_path, connect_loc
     update_config(folder, sliding_window=None, layer_types=None)
     write_beside_tokenizer(folder, **attention)
     np.testing.assert_array_equal(logits(device, folder), expected)
+
+
+@pytest.mark.parametrize("empty", ["", "\n", "{}"])
+def test_an_empty_config_gives_way_to_the_tokenizer_s(tmp_path, empty):
+    folder = write_hollow_folder(tmp_path, per_layer=4)
+    (folder / "config.json").write_text(empty)
+    write_beside_tokenizer(folder, "a_tokenizer", hidden_size=64, num_hidden_layers=9)  # a larger model's
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "hidden_size_per_layer_input": 4}
+    write_beside_tokenizer(folder, sliding_window=512, layer_types=KINDS, **sizes)
+    assert (Layout.find(folder).windows(), errors(folder)) == ([512, 512, 0], [])
+    (folder / "gemma4_text_p8_l2_together.axmodel").unlink()
+    assert "lacks 1 of 3 layers" in errors(folder)[0]
+
+
+def test_a_number_of_layers_that_nothing_states_is_not_vouched_for(tmp_path):
+    folder = write_hollow_folder(tmp_path)
+    assert "layers" not in set(wb.axera.open(folder).check().subject)
+    (folder / "config.json").write_text("")
+    (folder / "llama_p8_l2_together.axmodel").unlink()
+    assert "the 2 that are here" in wb.axera.open(folder).check().query("subject == 'layers'").message.item()
+
+
+def test_the_outer_config_decides_whether_the_head_is_tied():
+    store = wb.example()
+    untied = store.replace({"lm_head.weight": store["model.embed_tokens.weight"]})
+    config = {"tie_word_embeddings": True, "text_config": dict(store.config)}
+    assert store.config["tie_word_embeddings"] is False
+    tied = wb.axera.reference(store.drop("lm_head.weight"), config=config)
+    np.testing.assert_array_equal(tied.logits(PROMPT), wb.axera.reference(untied).logits(PROMPT))
 
 
 def test_spare_rows_and_an_empty_config(tmp_path, connect_local):

@@ -15,7 +15,7 @@ from workbench.axera import settings
 from workbench.axera.layer_files import LAYER_FILE, NUMBER, builds_in, has_prefill, numbered, numbers_in
 from workbench.core import dtypes
 from workbench.core.errors import ArgumentError, FormatError, NotFoundError, WorkbenchError
-from workbench.core.folders import Folder, read_json
+from workbench.core.folders import Folder, read_json, read_side_file
 from workbench.core.stored import StoredArray
 from workbench.core.text import plural, shape_text, some
 from workbench.formats.axmodel import Build
@@ -48,6 +48,7 @@ class Layout:
     folder: Folder  # the one with the compiled models: `root`, or a subfolder
     config: dict[str, Any]  # flat, and empty where there is none
     config_given: bool = False
+    unread_configs: tuple[str, ...] = ()  # why each damaged `*tokenizer*/config.json` was passed over
 
     @classmethod
     def find(cls, source: str | os.PathLike[str] | Folder, config: Any = None) -> "Layout":
@@ -57,12 +58,16 @@ class Layout:
             raise ArgumentError(f"{source} is not one folder. Name the folder that holds the .axmodel files.")
         folder = _model_folder(root)
         places = [folder] if folder is root else [folder, root]
-        if config is not None:
-            return cls(root, folder, _with_attention(settings.flat_config(config), places), config_given=True)
-        # The vendor's repositories often hold an empty config.json, only there for the Hub to count downloads.
-        sources = [found for place in places if (found := place.find("config.json")) and found.size]
-        own = settings.flat_config(read_json(sources[0])) if sources else {}
-        return cls(root, folder, _with_attention(own, places))
+        own = _own_config(places) if config is None else settings.flat_config(config)
+        beside, unread = _configs_beside_tokenizers(places)
+        if beside and not own:
+            own = cls(root, folder, {})._describing_layers(beside)
+        return cls(root, folder, _with_attention(own, beside), config is not None, tuple(unread))
+
+    def _describing_layers(self, configs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """The first config with the layers' hidden size. A tokenizer may have come from a model of another size."""
+        hidden = self._compiled_size(self._first_layer, "input")
+        return next((config for config in configs if hidden and config.get("hidden_size") == hidden), {})
 
     @property
     def places(self) -> list[Folder]:
@@ -249,16 +254,32 @@ def compiled_times(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_mtime_ns for path in folder.glob("*.axmodel")}
 
 
-def _with_attention(config: dict[str, Any], places: Sequence[Folder]) -> dict[str, Any]:
-    """As axllm does, take the attention settings that the config lacks from `*tokenizer*/config.json`."""
-    config = dict(config)
+def _own_config(places: Sequence[Folder]) -> dict[str, Any]:
+    """The vendor's repositories often hold an empty config.json, only there for the Hub to count downloads."""
+    for place in places:
+        if (source := place.find("config.json")) and read_side_file(source).strip():
+            return settings.flat_config(read_json(source))
+    return {}
+
+
+def _configs_beside_tokenizers(places: Sequence[Folder]) -> tuple[list[dict[str, Any]], list[str]]:
+    """Each `*tokenizer*/config.json`, and the errors of those that cannot be read, which axllm also passes over."""
+    configs, errors = [], []
     for place in places:
         for name in sorted(place.entries()):
-            lacking = [key for key in _ATTENTION_KEYS if config.get(key) is None]
-            if lacking and name.endswith("/") and "tokenizer" in name:
-                with suppress(WorkbenchError, OSError):  # axllm also passes over one that it cannot read
-                    beside = settings.flat_config(place.subfolder(name).read_json("config.json") or {})
-                    config |= {key: beside[key] for key in lacking if beside.get(key) is not None}
+            if name.endswith("/") and "tokenizer" in name:
+                try:
+                    configs.append(_own_config([place.subfolder(name)]))
+                except (WorkbenchError, OSError) as error:
+                    errors.append(str(error))
+    return configs, errors
+
+
+def _with_attention(config: dict[str, Any], beside: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """As axllm does, take the attention settings that the config lacks from those beside the tokenizers."""
+    config = dict(config)
+    for other in beside:
+        config |= {key: other[key] for key in _ATTENTION_KEYS if config.get(key) is None and other.get(key) is not None}
     return config
 
 

@@ -20,6 +20,8 @@ from workbench.models.layer_settings import FULL, LINEAR, SLIDING, implied_slidi
 HIDDEN_KEYS = ("tokens_embed_size", model_keys.HIDDEN_KEYS[0])
 VOCABULARY_KEYS = ("tokens_embed_num", model_keys.VOCABULARY_KEYS[0])
 LAYER_KEYS = ("axmodel_num", model_keys.LAYERS_KEYS[0])
+# Only the outer config lists the end of a turn, and transformers ties the head by it.
+_OUTER_KEYS = ("eos_token_id", model_keys.TIE_KEY)
 
 
 def whole_config(config: Any) -> dict[str, Any]:
@@ -36,9 +38,7 @@ def flat_config(config: Any) -> dict[str, Any]:
     outer = whole_config(config)
     inner = _as_dict(outer.pop(TEXT_KEY, None) or outer.pop(INTERNVL_TEXT_KEY, None) or {})
     flat = outer | {key: value for key, value in inner.items() if value is not None}
-    if outer.get("eos_token_id") is not None:  # only the outer one lists the end of a turn
-        flat["eos_token_id"] = outer["eos_token_id"]
-    return flat
+    return flat | {key: outer[key] for key in _OUTER_KEYS if outer.get(key) is not None}
 
 
 def _as_dict(config: Any) -> dict[str, Any]:
