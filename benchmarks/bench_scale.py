@@ -57,7 +57,7 @@ def time_name_length(inputs):
 
 def little_time_under_the_gil(case, times):
     """py-spy samples this process while the job is repeated, and keeps the samples in which a thread has the GIL."""
-    rate, seconds = 500, 15
+    rate, seconds = 500, 30
     with tempfile.TemporaryDirectory() as folder:
         samples = Path(folder) / "samples"
         options = ["--gil", "--idle", "--nonblocking", "--format=raw", f"--rate={rate}", f"--duration={seconds}"]
