@@ -6,6 +6,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -180,6 +181,11 @@ def test_a_mixed_repository(hub, folder):
         ("hf://org/a--b", "not a Hub address"),
         ("https://hf.co/org/model/discussions/3", "not the page of a repository"),
         ("gpt2", "write hf://gpt2"),
+        ("org/model ", r"write hf://org/model\.$"),
+        ("hf://org/model\u200b", "not a Hub address"),
+        ("hf://gpt2/model.safetensors", "write hf://gpt2@main/model.safetensors"),
+        ("hf://org/model:Q4_K_M", r"hf://org/model/\*Q4_K_M\*.gguf"),
+        ("hf.co/org/model:Q4_K_M", "ends in a tag"),
     ],
 )
 def test_absent_on_the_hub(hub, address, cause):
@@ -196,13 +202,36 @@ def test_absent_on_the_hub(hub, address, cause):
         "https://www.huggingface.co/org/model#usage",
         "https://huggingface.co/org/model/resolve/main/model.safetensors?download=true",
         " hf://org/model \n",
+        "hf://org/model#usage",
+        "hf://huggingface.co/org/model",
+        " www.huggingface.co/org/model",
+        "https://huggingface.co/org/model.git",
+        "https://huggingface.co/org/model/commit/v1",
         "hf://first",
+        "hf://first@main/model.safetensors",
         "https://huggingface.co/first/blob/main/model.safetensors",
     ],
 )
 def test_addresses_as_people_paste_them(hub, folder, address):
     shutil.copytree(folder, hub.root / "first")
     np.testing.assert_equal(wb.open(address).to_numpy(), ARRAYS)
+
+
+def test_the_file_that_the_hub_s_viewer_shows_is_the_one_opened(hub, folder):
+    (folder / "other").mkdir()
+    save_file({"other": np.ones(1)}, folder / "other" / "model.safetensors")
+    assert list(wb.open("https://huggingface.co/org/model?show_file_info=other%2Fmodel.safetensors")) == ["other"]
+
+
+def test_a_shard_that_only_the_cache_lacks_is_not_blamed_on_the_repository(hub, folder):
+    (folder / "model.safetensors").unlink()
+    for number, name in enumerate(ARRAYS, 1):
+        save_file({name: ARRAYS[name]}, folder / f"model-0000{number}-of-00002.safetensors")
+    wb.open("hf://org/model").download()
+    next(Path(constants.HF_HUB_CACHE).rglob("model-00002-*")).unlink()
+    hub.always = 503
+    with pytest.warns(UserWarning, match="missing from the cached copy of hf://org/model"):
+        assert list(wb.open("hf://org/model")) == ["a"]
 
 
 @pytest.mark.parametrize("status", [429, 503])

@@ -29,6 +29,11 @@ class Folder(ABC):
     def _subfolder(self, name: str) -> "Folder": ...
 
     @property
+    def searched(self) -> str:
+        """Where a file that is absent was looked for, for messages."""
+        return self.name
+
+    @property
     def parent(self) -> "Folder | None":
         """The folder above, where it is part of the same disk or repository."""
         return None

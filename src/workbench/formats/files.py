@@ -233,7 +233,7 @@ def _open_shards(folder: Folder, names: list[str], weight_map: Mapping[str, str]
     findings, absent = [], {}
     for name, error in failed.items():
         missing = isinstance(error, NotFoundError)
-        cause = f"Shard {name} is missing from {folder.name}. Download or copy it." if missing else str(error)
+        cause = f"Shard {name} is missing from {folder.searched}. Download or copy it." if missing else str(error)
         held = f" Lost: {plural(len(lost[name]), 'tensor')} ({some(lost[name])})." if lost[name] else ""
         kind = Finding if lost[name] else Gap
         findings.append(kind("error", name, cause + held))

@@ -93,8 +93,9 @@ def _why_absent(text: str) -> str:
         return f"Nothing matches {text}."
     if os.path.isdir(path.parent) and (close := close_matches(path.name, os.listdir(path.parent))):
         return f"{text} does not exist. Did you mean {some(str(path.parent / name) for name in close)}?"
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not os.path.isdir(path.parent):
-        return f"{text} does not exist here. For a model on the Hugging Face Hub, write hf://{text}."
-    if re.fullmatch(r"[\w-]+", text):
-        return f"{text} does not exist in {Path.cwd()}. For a model on the Hugging Face Hub, write hf://{text}."
+    name = text.strip()
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.isdir(Path(name).parent):
+        return f"{text} does not exist here. For a model on the Hugging Face Hub, write hf://{name}."
+    if re.fullmatch(r"[\w-]+", name):
+        return f"{text} does not exist in {Path.cwd()}. For a model on the Hugging Face Hub, write hf://{name}."
     return f"{text} does not exist" + ("." if path.is_absolute() else f" in {Path.cwd()}.")

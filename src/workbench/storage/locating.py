@@ -10,13 +10,14 @@ from workbench.storage.local import locate_local
 
 Options = Mapping[str, Any]
 NO_OPTIONS: Options = {}
+_HUB_HOSTS = ("hf.co/", "huggingface.co/", "www.huggingface.co/")
 
 
 def locate(source: str | os.PathLike[str], options: Options = NO_OPTIONS) -> list[File | Folder]:
     """The file or folder at a path or URL, or all that a glob matches, in natural order. Never empty."""
     text = os.fspath(source)
-    if text.startswith(("hf.co/", "huggingface.co/")) and not os.path.exists(text.partition("/")[0]):
-        text = f"https://{text}"
+    if text.lstrip().startswith(_HUB_HOSTS) and not os.path.exists(text.partition("/")[0]):
+        text = f"https://{text.lstrip()}"
     if "://" in text:
         from workbench.storage.remote import locate_remote
 

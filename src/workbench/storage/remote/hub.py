@@ -44,14 +44,20 @@ def _refusal(address: Address, reply: Reply) -> WorkbenchError:
     if code == "RevisionNotFound":
         return NotFoundError(f"{repository} has no branch, tag or commit called {address.revision!r}.")
     if code == "RepoNotFound" or (not address.path and reply.status in (401, 404)):
-        return NotFoundError(
-            f"{repository} does not exist on the Hub. Check its spelling; if it is private, {_LOG_IN}."
-        )
+        advice = f"Check its spelling; if it is private, {_LOG_IN}.{_if_file(address)}"
+        return NotFoundError(f"{repository} does not exist on the Hub. {advice}")
     if reply.status == 404:
         return NotFoundError(f"{address} does not exist on the Hub.")
     if reply.status in (401, 403):
         return DeniedError(f"The Hub refuses {address} (status {reply.status}). Check your access, and {_LOG_IN}.")
     return AccessError(f"The Hub answered {address} with status {reply.status}.")
+
+
+def _if_file(address: Address) -> str:
+    """hf://gpt2/model.safetensors reads as an owner and a name."""
+    first, _, second = address.id.partition("/")
+    is_like_file = not address.path and second.endswith((".safetensors", ".bin", ".h5", ".msgpack", ".onnx"))
+    return f" For a file of a model with no owner, write hf://{first}@main/{second}." if is_like_file else ""
 
 
 class HubSource(HttpSource):
@@ -89,11 +95,16 @@ class HubFolder(Folder):
     files: frozenset[str]  # of the whole repository
     token: str | bool | None
     _sources: dict[str, ByteSource]
+    is_from_cache: bool = False  # `files` are then only those that were downloaded
     remote = True
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return str(self.address)
+
+    @property
+    def searched(self) -> str:
+        return f"the cached copy of {self.name} (the Hub gave no answer)" if self.is_from_cache else self.name
 
     @property
     def parent(self) -> "HubFolder | None":
@@ -126,6 +137,7 @@ class HubFolder(Folder):
 class _Contents(NamedTuple):
     commit: str
     files: frozenset[str]
+    is_from_cache: bool = False
 
 
 def _list_on_hub(root: Address, token: str | bool | None) -> _Contents:
@@ -175,7 +187,7 @@ def _list_in_cache(address: Address) -> _Contents | None:
     files = frozenset(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file())
     wanted = (path for path in files if fnmatch.fnmatchcase(path, f"{address.path}*"))
     if any(address.path or not path.endswith(_NOT_WEIGHTS) for path in wanted):
-        return _Contents(snapshot.name, files)
+        return _Contents(snapshot.name, files, is_from_cache=True)
     return None
 
 
@@ -197,8 +209,8 @@ def locate(address: Address, options: Mapping[str, Any]) -> list[File | Folder]:
     if unknown := options.keys() - {"token"}:
         raise ArgumentError(f'For the Hub, storage_options takes only "token", not {sorted(unknown)}.')
     token = options.get("token")
-    commit, files = client.with_retries(lambda: _list(address, token), str(address))
-    return _pick(HubFolder(address._replace(path=""), commit, files, token, {}), address.path)
+    commit, files, is_from_cache = client.with_retries(lambda: _list(address, token), str(address))
+    return _pick(HubFolder(address._replace(path=""), commit, files, token, {}, is_from_cache), address.path)
 
 
 def _pick(root: HubFolder, path: str) -> list[File | Folder]:

@@ -5,18 +5,21 @@ huggingface_hub has a parser for these only from version 1.18, which cannot be i
 
 import re
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
 from workbench.core.errors import ArgumentError
 
 # The first models, such as gpt2, are still found without their owner.
-_REPOSITORY = r"(?:(?P<kind>dataset|space|model)s/)?(?P<id>(?:[\w-][\w.-]*/)?[\w-][\w.-]*)"
+_NAME = r"[\w-][\w.-]*"
+_REPOSITORY = rf"(?:(?P<kind>dataset|space|model)s/)?(?P<id>(?:{_NAME}/)?{_NAME})"
 _REVISION = r"(?P<revision>refs/(?:pr/\d+|convert/\w+)|[^/]+)"
-_HF_ADDRESS = re.compile(rf"hf://{_REPOSITORY}(?:@{_REVISION})?(?:/(?P<path>.*))?")
-_WEB_PATH = re.compile(rf"{_REPOSITORY}(?:/(?:blob|raw|resolve|tree)/{_REVISION}(?:/(?P<path>.*))?)?/?")
-_PUBLIC_SITE = r"https?://(?:www\.)?(?:huggingface|hf)\.co"
+_PUBLIC_HOST = r"(?i:(?:www\.)?(?:huggingface|hf)\.co)"
+_HF_ADDRESS = re.compile(rf"hf://(?:{_PUBLIC_HOST}/)?{_REPOSITORY}(?:@{_REVISION})?(?:/(?P<path>.*)|#.*)?")
+_WEB_PATH = re.compile(rf"{_REPOSITORY}(?:/(?:blob|commit|raw|resolve|tree)/{_REVISION}(?:/(?P<path>.*))?)?/?")
+_PUBLIC_SITE = rf"https?://{_PUBLIC_HOST}"
+_TAGGED = re.compile(rf"(?:hf://|{_PUBLIC_SITE}/)(?P<id>{_NAME}/{_NAME}):(?P<tag>\w+)")
 
 
 class Address(NamedTuple):
@@ -47,13 +50,21 @@ def address_of(url: str) -> Address | None:
     >>> print(address_of("https://hf.co/org/model/blob/v1/onnx/model.onnx?download=true#L1"))
     hf://org/model@v1/onnx/model.onnx
     """
+    if tagged := _TAGGED.fullmatch(url):
+        raise ArgumentError(
+            f"{url} ends in a tag, as Ollama and llama.cpp write it. "
+            f"Name the file: hf://{tagged['id']}/*{tagged['tag']}*.gguf"
+        )
     if url.startswith("hf://"):
-        if not (match := _HF_ADDRESS.fullmatch(url)):
+        match = _HF_ADDRESS.fullmatch(url)
+        # Otherwise a stray character in the name would turn the owner into a model, and the name into its file.
+        if not match or (match["path"] and not match["revision"] and "/" not in match["id"]):
             raise ArgumentError(f"{url} is not a Hub address. Write hf://owner/name, or hf://owner/name@revision/file.")
         return _address(match, match["path"] or "")
     site = re.match(rf"(?:(?P<public>{_PUBLIC_SITE})|{re.escape(constants.ENDPOINT)})/(?P<path>[^?#]*)", url)
     if site and (match := _WEB_PATH.fullmatch(site["path"])):
-        return _address(match, unquote(match["path"] or ""))
+        shown = parse_qs(urlsplit(url).query).get("show_file_info")  # the file that the Hub's viewer has open
+        return _address(match, shown[0] if shown else unquote(match["path"] or ""))
     if site and site["public"] and not site["path"].startswith("api/"):
         raise ArgumentError(
             f"{site[0]} is not the page of a repository or of a file. Write hf://owner/name, or hf://owner/name/file."
@@ -62,4 +73,5 @@ def address_of(url: str) -> Address | None:
 
 
 def _address(match: re.Match[str], path: str) -> Address:
-    return Address(match["kind"] or "model", match["id"], unquote(match["revision"] or "main"), path.strip("/"))
+    repository = match["id"].removesuffix(".git")  # as it is cloned
+    return Address(match["kind"] or "model", repository, unquote(match["revision"] or "main"), path.strip("/"))
