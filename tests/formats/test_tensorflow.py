@@ -75,6 +75,33 @@ def test_every_way_to_name_a_checkpoint(written):
         wb.open(written / "run/ckpt-3")
 
 
+def test_a_prefix_does_wherever_a_checkpoint_is_expected(written):
+    first, second = written / "run/ckpt-1", written / "run/ckpt-2"
+    assert wb.diagnose(first, second).fits
+    assert list(wb.history([first, second]).steps) == [1, 2]
+    assert list(wb.open([first])) == list(wb.open(first))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        r'model_checkpoint_path: "/runs/\303\251-1"',
+        'model_checkpoint_path: "é-1"',
+        r'model_checkpoint_path: "C:\\2024\\\303\251-1"',
+        "# model_checkpoint_path: \"ckpt-2\"\n  model_checkpoint_path: 'é-1'",
+    ],
+)
+def test_the_checkpoint_file_names_the_latest(written, line):
+    run = written / "run"
+    for path in run.glob("ckpt-1.*"):
+        path.rename(run / path.name.replace("ckpt", "é"))
+    (run / "checkpoint").write_text(line, encoding="utf-8")
+    assert wb.diff(run, run / "é-1").same and wb.diff(run / "checkpoint", run / "é-1").same
+    (run / "é-1.index").unlink()
+    with pytest.raises(wb.WorkbenchError, match=r"é-1\.index is not in that folder"):
+        wb.open(run / "checkpoint")
+
+
 def test_missing_files_are_named(written):
     (written / "run/ckpt-2.index").unlink()
     with pytest.raises(FileNotFoundError, match="ckpt-2.index"):

@@ -1,5 +1,6 @@
 """`wb.history`: how a training run moved each tensor."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -17,10 +18,10 @@ from workbench.core.errors import ArgumentError, UnreadableError, warn
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import plural, some
+from workbench.formats.opening import locate_checkpoint
 from workbench.measures.stats import report_unreadable
 from workbench.names.alignment import align
 from workbench.names.selection import Selector
-from workbench.storage.locating import one_place
 from workbench.store.store import Store, open
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ def history(sources: Any, select: Selector = None, *, executor: ExecutorLike = N
     steps = find_steps(sources)
     reader = _Reader(select)
     for step, source in steps.sources.items():
-        one_place(source)  # a path that does not exist is a mistake in the call, not a damaged step
+        if isinstance(source, str | os.PathLike):
+            locate_checkpoint(source)  # a path that does not exist is a mistake in the call, not a damaged step
         try:
             reader.open(step, source)
         except DAMAGE as error:

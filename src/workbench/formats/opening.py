@@ -51,9 +51,9 @@ def open_checkpoint(
             open_located([source], axes), name=source.source.name if isinstance(source, File) else source.name
         )
     if isinstance(source, str | os.PathLike):
-        return replace(open_located(_locate_or_prefix(source, options), axes), name=public_url(os.fspath(source)))
+        return replace(open_located(locate_checkpoint(source, options), axes), name=public_url(os.fspath(source)))
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
-        found = [place for item in source for place in locate(item, options)]
+        found = [place for item in source for place in locate_checkpoint(item, options)]
         return replace(open_located(found, axes), name=some((public_url(os.fspath(item)) for item in source), 2))
     if isinstance(source, list | tuple) and not source:
         raise NotFoundError("The list of files is empty. If it comes from a glob, that matched nothing.")
@@ -67,8 +67,8 @@ def open_checkpoint(
     )
 
 
-def _locate_or_prefix(source: str | os.PathLike[str], options: Options) -> list[File | Folder]:
-    """TensorFlow names a checkpoint by the prefix that its files share, which is no file itself."""
+def locate_checkpoint(source: str | os.PathLike[str], options: Options = NO_OPTIONS) -> list[File | Folder]:
+    """As `locate`, but TensorFlow names a checkpoint by the prefix that its files share, which is no file itself."""
     try:
         return locate(source, options)
     except NotFoundError:
