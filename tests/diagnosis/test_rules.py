@@ -254,3 +254,9 @@ def test_an_index_from_another_save_is_named_with_the_set_that_is_there(tmp_path
     shard.rename(tmp_path / "new" / shard.name)
     with pytest.warns(wb.WorkbenchWarning):
         assert causes(wb.diagnose(tmp_path / "new", llama())) == {("stale index", "convert")}
+
+
+def test_an_optimiser_s_slots_in_the_model_are_no_new_head():
+    weights = {"body/kernel": np.ones((3, 4), np.float32), "head/kernel": np.ones((4, 2), np.float32)}
+    whole = weights | {f"optimizer/Adam/m/{name}": array for name, array in weights.items()}
+    assert causes(wb.diagnose(weights, whole)) == {("no optimiser state", "data_missing")}

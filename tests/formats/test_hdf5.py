@@ -184,6 +184,15 @@ def test_opening_skips_the_values_and_a_cut_file_keeps_the_rest(tmp_path):
         store["c"].numpy()
 
 
+def test_a_cut_keras_file_s_sizes_are_told_truly(written):
+    for name in ("keras2_weights.h5", "keras3.keras"):
+        data = (written / name).read_bytes()
+        (written / name).write_bytes(data[: 2 * len(data) // 3])
+    with pytest.raises(wb.WorkbenchError, match="truncated: it has 16,512 of 24,768 bytes"):
+        wb.open(written / "keras2_weights.h5")
+    open_damaged(written / "keras3.keras", r"In its model\.weights\.h5: The file is truncated")
+
+
 def test_a_flipped_bit_in_an_archive_is_found(tmp_path):
     path = TestKeras().write(tmp_path, {"w": np.frombuffer(b"weights!", "f4")})
     path.write_bytes(path.read_bytes().replace(b"weights!", b"weights?"))

@@ -1,5 +1,6 @@
 """Sound files of kinds that are not read are named, with a way out, and are never called damaged."""
 
+import lzma
 import re
 import struct
 import zipfile
@@ -34,6 +35,11 @@ def test_by_its_first_bytes(tmp_path, content, expected):
 @pytest.mark.parametrize("name", ["plain.joblib", "zlib.joblib"])
 def test_joblib(tmp_path, name):
     assert_named(test_plain_pickles.written(tmp_path, name), "joblib.load")
+
+
+def test_joblib_s_lzma(tmp_path):
+    (tmp_path / "model.pkl").write_bytes(lzma.compress(b"\x80\x04", lzma.FORMAT_ALONE, preset=3))
+    assert_named(tmp_path / "model.pkl", "LZMA.*joblib.load")
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,8 @@ def test_a_chat_template_decides_the_wrapping(tmp_path, files, wrapping):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "llama"}, "'llama', which gemma.cpp does not run"),
+        ({"model_type": "llama"}, "'llama', which cannot be converted"),
+        ({"model_type": "gemma4_text"}, "'gemma4_text', which cannot be converted"),  # gemma.cpp itself runs it
         ({"model_type": "gemma2", "hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "gemma2", "num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"model_type": "gemma3", "vision_config": {"patch_size": 0}}, "patch_size"),

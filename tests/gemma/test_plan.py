@@ -225,7 +225,7 @@ def test_settings_that_gemma_cpp_cannot_follow_stop_the_conversion(tmp_path, con
 def test_other_models_and_impossible_requests_are_refused(config, weights):
     for arguments, options, message in (
         (({"conv.weight": np.ones(3)},), {}, "no tensor that is named like a Gemma"),
-        ((wb.example(),), {}, "'llama', which gemma.cpp does not run"),
+        ((wb.example(),), {}, "'llama', which cannot be converted"),
         ((weights, config.replace(kv_heads=3)), {}, "kv_heads must divide heads"),
         ((weights, config.replace(model_id=19)), {}, "model id 19"),
         ((weights, config.replace(model_id=1)), {"dialect": "current"}, "v0.1.4"),

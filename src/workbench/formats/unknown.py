@@ -37,6 +37,7 @@ _FOREIGN = {
     rb"\x1f\x8b": f"compressed with gzip. {_UNPACK}",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     rb"\xfd7zXZ\x00": f"compressed with xz. {_UNPACK}",
+    rb"\x5d\0\0..\xff{8}": f"compressed with LZMA. {_UNPACK}",
     rb"7z\xbc\xaf": "a 7-Zip archive. Unpack it first",
     rb"Rar!": "a RAR archive. Unpack it first",
     rb"BZh[1-9]1AY&SY": f"compressed with bzip2. {_UNPACK}",

@@ -57,6 +57,7 @@ RULES: tuple[Callable[[Case], None], ...] = (
     extras.second_copy,
     extras.averaged_copy,
     extras.training_state,
+    extras.no_optimiser_state,
     extras.unnamed_by_export,
     layers.residual_blocks,
     layers.weight_norm_names,

@@ -2,7 +2,7 @@
 
 import re
 
-from workbench.core.checkpoint import StaleIndex
+from workbench.core.checkpoint import Checkpoint, StaleIndex
 from workbench.core.text import plural, some
 from workbench.diagnosis.case import Case
 from workbench.diagnosis.kinds import by_kind
@@ -13,6 +13,7 @@ from workbench.models.parts import (
     DERIVED_BUFFER,
     FOLDED_WEIGHT,
     GRAPH_CONSTANT,
+    OPTIMISER,
     is_side_copy,
     is_training_state,
 )
@@ -121,6 +122,17 @@ def training_state(case: Case) -> None:
         case.edit(
             case.close("training state", "harmless", names, f"{roots} is no part of a model.", advice), "drop", names
         )
+
+
+def no_optimiser_state(case: Case) -> None:
+    """The model is given as a training checkpoint, such as a whole Keras model."""
+    given = case.expected.tensors
+    if not isinstance(given, Checkpoint) or given.format == "torch module":
+        return
+    if names := case.missing(OPTIMISER.search):
+        evidence = f"The checkpoint lacks the model's optimiser state, or names it otherwise: {some(names, 2)}."
+        advice = "It is needed only to resume training. To diagnose the weights alone, drop() it from the model."
+        case.close("no optimiser state", "data_missing", names, evidence, advice)
 
 
 def empty_markers(case: Case) -> None:

@@ -28,7 +28,8 @@ def read(file: File) -> Checkpoint:
     if not reader.recognise(weights):  # HDF5 would search all of a deflated member for its signature
         raise FormatError(f"{weights.source.name} is no HDF5 file. Download or save the model again.")
     checkpoint = reader.read(weights, keras_names.layers_in_config(config))
-    findings = [*checkpoint.findings, *archive.warnings(file)]
+    findings = [finding._replace(message=f"In its {_WEIGHTS}: {finding.message}") for finding in checkpoint.findings]
+    findings += archive.warnings(file)
     if archive.damage:
         findings.append(Finding("error", file.name, f"{archive.damage} Download or copy it again."))
     if not config:

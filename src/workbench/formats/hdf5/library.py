@@ -57,6 +57,10 @@ def ask(source: ByteSource, function: str, *arguments: Any, decoded_bytes: int =
     if isinstance(answer, _Ended):
         what = "made no progress on it" if answer.status == _STALLED else "crashed on it"
         answer = RuntimeError(f"the HDF5 library {what}, in a process of its own")
+    if isinstance(answer, Exception) and size > source.size:
+        raise FormatError(
+            f"{source.name} is truncated: it has {source.size:,} of {size:,} bytes. Download or copy it again."
+        )
     if isinstance(answer, Exception):
         raise FormatError(
             f"{source.name} is a damaged HDF5 file ({printable(str(answer), 200)}). Download or copy it again."

@@ -99,7 +99,7 @@ def from_hf(settings: Mapping[str, Any]) -> Translation:
         kind = str(stated.get("model_type", gemma.TEXT_TYPES.get(tower)))
         if (kind, tower) not in _TEMPLATES:
             raise ArgumentError(
-                f"The config's model_type is {kind!r:.60}, which gemma.cpp does not run. "
+                f"The config's model_type is {kind!r:.60}, which cannot be converted for gemma.cpp here. "
                 f"Expected one of {', '.join([*gemma.CONFIG_DEFAULTS, *gemma.TEXT_TYPES])}."
             )
         text = msgspec.convert(gemma.CONFIG_DEFAULTS[kind] | stated, _Text)
