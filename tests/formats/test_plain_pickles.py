@@ -188,3 +188,14 @@ def test_the_slices_of_a_large_paddle_array_are_rejoined(tmp_path):
     del state["fc.weight@@.1"]
     with pytest.raises(wb.WorkbenchError, match="do not make up its shape"):
         wb.open(dump(tmp_path, state, 3))
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+@pytest.mark.parametrize("order", "CF")
+def test_a_masked_array_gives_its_values_and_its_mask(tmp_path, protocol, order):
+    values = np.asarray(np.arange(600.0).reshape(20, 30), order=order)
+    masked = np.ma.array(values, mask=values % 7 == 0)
+    (tmp_path / "m.pkl").write_bytes(pickle.dumps({"w": masked}, protocol))
+    store = wb.open(tmp_path / "m.pkl")
+    np.testing.assert_equal(store.to_numpy(), {"w": masked.data, "w.mask": masked.mask})
+    assert store.table["dtype"].tolist() == ["float64", "bool"] and store.check().empty

@@ -11,7 +11,7 @@ from workbench.storage.files import File
 _FAMILIAR = re.compile(
     r"torch\.((cuda\.|storage\.)?\w*Storage|(b?float|q?u?int|complex)\d\w*|bool|device|Tensor|per_\w+_affine"
     r"|nn\.modules\.\w+\.[A-Z]\w*|serialization\._get_layout)|__torch__\..*|numpy\.(dtype|ndarray)|ml_dtypes\.\w+"
-    r"|torch\.storage\._load_from_bytes"
+    r"|numpy\.ma\.(core\.)?MaskedArray|torch\.storage\._load_from_bytes"
 )
 
 

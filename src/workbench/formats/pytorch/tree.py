@@ -211,6 +211,13 @@ class Tree:
             indexes = (".".join(map(str, index)) for index in product(*map(range, header.shape)))
             self._children(zip(indexes, data, strict=True), self._leaf_name(name))
 
+    def _masked_array(self, call: Call, name: str) -> None:
+        """Its values as they are stored, and beside them the mask."""
+        _, shape, dtype, fortran, data, mask, _ = call.state
+        self._array(Call(None, (), (shape, dtype, fortran, data)), name)
+        if (header := numpy_header(shape, dtype, bool(fortran))).dtype.kind != "opaque":
+            self._embed(f"{self._leaf_name(name)}.mask", header._replace(descr="|b1"), mask)
+
     def _jax_array(self, call: Call, name: str) -> None:
         _, _, state = call.args[:3]
         self._array(Call(None, (), state), name)
@@ -342,6 +349,7 @@ _HANDLERS: dict[str, Handler] = {
     **_each(_NUMPY, "multiarray._reconstruct", Tree._array),
     **_each(_NUMPY, "numeric._frombuffer", Tree._buffer_array),
     **_each(_NUMPY, "multiarray.scalar", Tree._numpy_scalar),
+    **_each(("numpy.ma.core",), "_mareconstruct", Tree._masked_array),
     **_each(("jax._src",), "array._reconstruct_array device_array.reconstruct_device_array", Tree._jax_array),
     **_each(("flax.core.frozen_dict",), "FrozenDict", Tree._frozen_dict),
     **_each(_BUILTINS, "tuple", Tree._tuple),
