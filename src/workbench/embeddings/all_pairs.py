@@ -12,6 +12,7 @@ import numpy as np
 
 from workbench.core import job_cache, layout
 from workbench.core.arrays import LazyArray
+from workbench.core.blas import blas_limited
 from workbench.core.progress import Progress, reported_to
 from workbench.core.row_scan import MOST_THREADS, read_rows, rows_of, scan_rows
 from workbench.core.scan import ExecutorLike, Piece, usable_cores
@@ -63,14 +64,12 @@ class _Found(NamedTuple):
 
 def nearest_of_each(array: LazyArray, ids: Array, norms: Array, k: int, executor: ExecutorLike, label: str) -> Lists:
     """The `k` nearest others of each of the rows `ids`, which ascend and are more than `k`. No norm is 0 or Inf."""
-    from threadpoolctl import threadpool_limits
-
     from workbench.embeddings.pair_kernels import merge_lists
 
     lists, pairs_done = Lists.empty(len(ids), k), 0
     # BLAS's own threads would fight the scan's for the cores, so it gets only those that the scan leaves idle.
     blas_threads = max(1, usable_cores() // MOST_THREADS)
-    with _PairProgress(label, _pairs(len(ids))) as progress, threadpool_limits(blas_threads, user_api="blas"):
+    with _PairProgress(label, _pairs(len(ids))) as progress, blas_limited(blas_threads):
         for panel in _panels(len(ids), array.shape[1], k):
             rows, later = _Rows(ids, norms, lists.cosines[:, -1].copy()), slice(panel.start, None)
             pairs = _pairs(len(ids) - panel.start) - _pairs(len(ids) - panel.stop)
