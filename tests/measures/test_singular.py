@@ -54,3 +54,16 @@ def test_a_scan_keeps_the_order_and_gives_blas_its_threads_back():
             found = singular.scan_matrices(arrays, singular.singular_values, executor, "Spectra")
             assert [values[0] for values in found] == list(range(5))
     assert threadpool_info() == before
+
+
+def test_a_singular_matrix_near_the_largest_float():
+    values = singular.singular_values(MemoryArray(np.full((30, 30), 1e308)))
+    assert values[0] == np.inf  # 3e309
+    assert np.isfinite(values[1:]).all()
+    assert singular.singular_values(MemoryArray(np.full((4, 4), 4e307)))[0] == pytest.approx(1.6e308)
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_zeros_have_no_minus_sign(zero):
+    matrix = MemoryArray(np.full((30, 30), zero))
+    assert str(singular.singular_values(matrix)[0]) == str(singular.truncate(matrix, 1).norm) == "0.0"

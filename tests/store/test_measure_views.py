@@ -150,3 +150,10 @@ def test_a_trace_takes_columns_too():
     explorer = trace.explore(columns=trace.apply(np.sum))
     assert explorer.table.frame["sum"].tolist() == [3, 0]
     explorer.close()
+
+
+def test_spectra_that_cannot_be_drawn():
+    with pytest.raises(ArgumentError, match=r"'w' has singular values beyond 1e\+300"):
+        wb.open({"w": np.diag([1.5e308, 1e308])})["w"].plot("spectrum")
+    with pytest.raises(ArgumentError, match="alpha is a measure of matrices"):
+        wb.open({"norm.weight": np.ones(4)}).plot("alpha")

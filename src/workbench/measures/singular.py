@@ -62,14 +62,19 @@ def singular_values(matrix: LazyArray) -> Array:
     tall = _tall(matrix)
     gram, unit = _gram(tall)
     if not np.isfinite(unit) or not unit:
-        return np.full(len(gram), unit * 0)
+        return np.full(len(gram), np.nan if unit else 0.0)
     values = np.sqrt(gram_eigenvalues(gram)[::-1].clip(min=0))
-    if values[-1] >= _SMALLEST_TRUSTED * values[0]:
+    if values[-1] < _SMALLEST_TRUSTED * values[0]:
+        values = _by_qr(tall, unit)
+    with np.errstate(over="ignore"):
         return values * unit
-    # Nearly singular. The triangle of a QR decomposition has the same singular values, with nothing squared.
-    triangle: Any = np.empty((0, len(gram)))
+
+
+def _by_qr(tall: LazyArray, unit: float) -> Array:
+    """For a nearly singular matrix. The triangle of `tall / unit` has its singular values, with nothing squared."""
+    triangle: Any = np.empty((0, tall.shape[1]))
     for band in _bands(tall):
-        triangle = np.linalg.qr(np.concatenate([triangle, band]), mode="r")
+        triangle = np.linalg.qr(np.concatenate([triangle, band / unit]), mode="r")
     return np.linalg.svd(triangle, compute_uv=False)
 
 
@@ -117,7 +122,7 @@ def _gram(tall: LazyArray) -> tuple[Array, float]:
     low, high = _SAFE_SQUARES
     if low < squares < high:
         return gram, 1.0
-    largest = float(np.max([np.maximum(band.max(), -band.min()) for band in _bands(tall)]))
+    largest = float(np.max([np.abs([band.max(), band.min()]) for band in _bands(tall)]))
     if 0 < largest < np.inf:
         gram = _summed_gram(band / largest for band in _bands(tall))
     return gram, largest

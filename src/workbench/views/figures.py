@@ -24,6 +24,7 @@ from workbench.views.colours import GREY, HEATMAP, PALETTE
 from workbench.views.fonts import has_glyph, use_fallback_fonts
 
 TITLE_POINTS, TEXT_POINTS, SMALL_POINTS = 11, 9, 8.5
+LARGEST_ON_AXIS = 1e300  # matplotlib's own arithmetic overflows near the largest float64
 _MOST_TICKS = 18
 _RAMPS: Any = HEATMAP["light"]
 DIVERGING = colors.LinearSegmentedColormap.from_list("workbench", [*_RAMPS["negative"][:0:-1], *_RAMPS["positive"]])

@@ -9,7 +9,7 @@ from workbench.core.text import number
 from workbench.core.types import Array
 from workbench.measures.spectra import summarise
 from workbench.views.colours import PALETTE
-from workbench.views.figures import SMALL_POINTS
+from workbench.views.figures import LARGEST_ON_AXIS, SMALL_POINTS
 
 _MOST_LINES = 512
 _DEPTH = 1e-4  # of the axis, below the largest value
@@ -18,6 +18,11 @@ _DEPTH = 1e-4  # of the axis, below the largest value
 def draw_spectrum(axes: Axes, name: str, values: Array) -> str:
     """Both axes are logarithmic, so a power law is a straight line. It returns the note to go with them."""
     lines = values.reshape(-1, values.shape[-1])
+    if (lines[:, 0] > LARGEST_ON_AXIS).any():
+        raise ArgumentError(
+            f"{name!r} has singular values beyond {LARGEST_ON_AXIS:g}, which do not fit on an axis. "
+            "Use singular_values()."
+        )
     drawn = lines[np.isfinite(lines[:, 0]) & (lines[:, 0] > 0)][:_MOST_LINES]
     if not len(drawn):
         why = "is all zeros" if (lines[:, 0] == 0).all() else "has values that are not finite"

@@ -41,7 +41,10 @@ def store_figure(checkpoint: Checkpoint, kind: Any, by: str | None, executor: Ex
     if kind in STATISTICS:
         return plots.by_layer(listing_stats(listing, executor), kind)
     if kind in SPECTRUM_COLUMNS:
-        return plots.by_layer(spectra(checkpoint, executor), kind)
+        table = spectra(checkpoint, executor)
+        if table.empty:
+            raise ArgumentError(f"{kind} is a measure of matrices of floats, and {checkpoint.title} has none.")
+        return plots.by_layer(table, kind)
     table = tensor_table(listing)
     if kind == "dtypes":
         return plots.dtypes(table[listing.counted[listing.order]])

@@ -21,6 +21,7 @@ from workbench.store.views.spectrum_plots import draw_spectrum
 from workbench.views.colours import GREY, INF_COLOUR, NAN_COLOUR
 from workbench.views.figures import (
     DIVERGING,
+    LARGEST_ON_AXIS,
     SMALL_POINTS,
     TEXT_POINTS,
     colour_bar,
@@ -37,7 +38,6 @@ _HEIGHTS = {"heatmap": 4.2, "histogram": 3, "filters": 4.8, "spectrum": 3.5}  # 
 _CELLS = (256, 384)  # fewer than the pixels, so that no cell is dropped
 _MOST_RINGS, _MOST_POINTS = 40, 16_384
 _MOST_RANGES = 1024  # for a vector with more values than points
-_LARGEST_ON_AXIS = 1e300  # matplotlib's own arithmetic overflows near the largest float64
 _MARKS = ("NaN", np.isnan, NAN_COLOUR, "o"), ("Inf", np.isinf, INF_COLOUR, "s")
 _LEGEND: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
 _LEGEND |= {"ncols": 2, "frameon": False, "fontsize": TEXT_POINTS}
@@ -91,8 +91,8 @@ def _draw_histogram(axes: Axes, bins: pd.DataFrame, size: int) -> None:
 
 def _on_axis(values: Array) -> Array:
     values = values.astype(np.float64)
-    if np.abs(values[np.isfinite(values)]).max(initial=0) > _LARGEST_ON_AXIS:
-        raise ArgumentError(f'Values beyond {_LARGEST_ON_AXIS:g} do not fit on an axis. Use plot("heatmap").')
+    if np.abs(values[np.isfinite(values)]).max(initial=0) > LARGEST_ON_AXIS:
+        raise ArgumentError(f'Values beyond {LARGEST_ON_AXIS:g} do not fit on an axis. Use plot("heatmap").')
     return values
 
 
