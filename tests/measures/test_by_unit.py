@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -116,3 +117,32 @@ def test_experts_apart_and_stacked():
 def test_nothing_to_group_by(by, message):
     with pytest.raises(ArgumentError, match=message):
         wb.open({"w": np.ones((2, 2))}).stats(by=by)
+
+
+def test_projections_under_an_adapter_keep_their_heads():
+    store = wb.example().select("*.0.self_attn.*")
+    wrapped = store.rename({name: name.replace(".weight", ".base_layer.weight") for name in list(store)[1:]})
+    np.testing.assert_array_equal(wrapped.stats(by="head")["norm"], store.stats(by="head")["norm"])
+
+
+@pytest.mark.parametrize(("by", "module"), [("head", "self_attn.q_proj"), ("expert", "mlp.experts.0.up_proj")])
+def test_codes_are_not_measured_without_their_scales(by, module):
+    codes, scales = np.ones((4, 8), ml_dtypes.float8_e4m3fn), np.arange(1, 5, dtype=np.float32)[:, None]
+    arrays = {f"layers.0.{module}.weight": codes, f"layers.0.{module}.weight_scale": scales}
+    store = wb.open(arrays).with_config(num_attention_heads=2)
+    with pytest.raises(ArgumentError, match=rf'dequantize\(\).stats\(by="{by}"\)'):
+        store.stats(by=by)
+    assert store.dequantize().stats(by=by)["max"].iloc[-1] == 4
+
+
+def test_heads_of_biases_alone_come_with_a_warning():
+    arrays = {"layer.0.attention.self.query.bias": np.ones(4), "onnx::MatMul_787": np.ones((4, 4))}
+    store = wb.open(arrays).with_config(num_attention_heads=2)
+    with pytest.warns(WorkbenchWarning, match="Only biases"):
+        assert len(store.stats(by="head")) == 2
+
+
+def test_a_fused_projection_that_does_not_fit_is_told_the_configs_own_counts():
+    store = wb.open({"attn.qkv.weight": np.ones((10, 8))}).with_config(num_attention_heads=2, hidden_size=8)
+    with pytest.raises(ArgumentError, match="2 query, 2 key and 2 value heads of size 4"):
+        store.stats(by="head")

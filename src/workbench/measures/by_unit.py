@@ -1,6 +1,6 @@
 """Statistics for each attention head, or for each expert."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from workbench.core.errors import ArgumentError, warn
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import plural, some
+from workbench.core.tiles import Shape
 from workbench.measures.by_axis import Slices, slice_columns
 from workbench.measures.stats import readable_rows, stats_columns
 from workbench.models import experts, heads
 from workbench.models.description import places_of
+from workbench.quantised import detect
 
 
 def unit_stats(checkpoint: Checkpoint, by: object, executor: ExecutorLike) -> pd.DataFrame:
@@ -26,13 +28,29 @@ def unit_stats(checkpoint: Checkpoint, by: object, executor: ExecutorLike) -> pd
     return _head_stats(checkpoint, executor) if by == "head" else _expert_stats(checkpoint, executor)
 
 
+def _refuse_packed(checkpoint: Checkpoint, unit: str, has_units: Callable[[str, Shape], bool]) -> None:
+    """Each head or expert may have scales of its own, so their codes alone cannot be compared."""
+    packing = detect(checkpoint)
+    if packing and any(has_units(name, shape) for name, shape in packing.modules.items()):
+        raise ArgumentError(
+            f"The {unit}s' weights are packed, or stored apart from their scales, so their statistics would not be "
+            f'the model\'s. Use store.dequantize().stats(by="{unit}").'
+        )
+
+
 def _head_stats(checkpoint: Checkpoint, executor: ExecutorLike) -> pd.DataFrame:
+    _refuse_packed(checkpoint, "head", heads.has_heads)
     listing = checkpoint.listing
     rows = [row for row in listing.order.tolist() if heads.has_heads(listing.names[row], listing.shapes[row])]
     if not rows:
         raise ArgumentError(
             "No tensor is named like an attention projection, such as q_proj, query, c_attn or attn_output. "
             "Rename them, or reshape one to (heads, -1) and use its stats(by=0)."
+        )
+    if all(len(listing.shapes[row]) == 1 for row in rows) and any(len(shape) > 1 for shape in listing.shapes):
+        warn(
+            "Only biases are named like attention projections, so no weights are measured. An ONNX export often has "
+            "names such as onnx::MatMul_850 for them: open the model that it was made from."
         )
     layouts: dict[int, heads.HeadLayout] = {}
     undecided: dict[str, str] = {}
@@ -57,19 +75,16 @@ def _head_stats(checkpoint: Checkpoint, executor: ExecutorLike) -> pd.DataFrame:
 
 
 def _expert_stats(checkpoint: Checkpoint, executor: ExecutorLike) -> pd.DataFrame:
+    _refuse_packed(checkpoint, "expert", experts.has_experts)
     listing = checkpoint.listing
-    numbers = {row: experts.expert_number(listing.names[row]) for row in listing.order.tolist()}
-    rows = [
-        row
-        for row, number in numbers.items()
-        if number is not None or experts.is_expert_stack(listing.names[row], listing.shapes[row])
-    ]
+    rows = [row for row in listing.order.tolist() if experts.has_experts(listing.names[row], listing.shapes[row])]
     if not rows:
         raise ArgumentError(
             "No tensor is named like an expert (experts.3.up_proj.weight) or like a stack of them "
             "(experts.gate_up_proj, ffn_up_exps.weight). For another stack, use store[name].stats(by=0)."
         )
     rows = readable_rows(listing, rows, "statistics")
+    numbers = {row: experts.expert_number(listing.names[row]) for row in rows}
     singles = [row for row in rows if numbers[row] is not None]
     stacks = {row: Slices(listing.array(row), 0) for row in rows if numbers[row] is None}
     tables, labels = [], [(row, numbers[row]) for row in singles]

@@ -51,3 +51,8 @@ def is_expert_stack(name: str, shape: Shape) -> bool:
     """Whether a tensor holds a matrix or a bias for each expert, along its first axis."""
     is_stacked = len(shape) > 2 or (len(shape) == 2 and name.endswith("bias"))
     return is_stacked and bool(_STACK.search(name)) and expert_number(name) is None
+
+
+def has_experts(name: str, shape: Shape) -> bool:
+    """Whether a tensor is one expert's, or a stack of them."""
+    return expert_number(name) is not None or is_expert_stack(name, shape)

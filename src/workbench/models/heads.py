@@ -10,6 +10,7 @@ from workbench.models.config import Config, Heads, part_for, size_of, stated_hea
 from workbench.models.family import Family, Order
 from workbench.models.matrices import has_outputs_last
 from workbench.models.roles import Role, known_ending, role_of
+from workbench.models.spellings import WRAPPERS
 
 PROJECTIONS = ("q", "k", "v", "o")
 _PROJECTION_OF = {Role.QUERY: "q", Role.KEY: "k", Role.VALUE: "v", Role.ATTENTION_OUTPUT: "o", Role.QKV: "qkv"}
@@ -36,7 +37,7 @@ class HeadLayout(NamedTuple):
 
 def has_heads(name: str, shape: Shape) -> bool:
     """Whether this is part of an attention projection. The output's bias is not, since all heads share it."""
-    role = role_of(name)
+    role = role_of(_unwrapped(name))
     return role in _PROJECTION_OF and len(shape) > (1 if role is Role.ATTENTION_OUTPUT else 0)
 
 
@@ -46,6 +47,7 @@ def head_layout(name: str, shape: Shape, config: Config) -> HeadLayout:
     >>> head_layout("h.0.attn.c_proj.weight", (8, 8), {"model_type": "gpt2", "n_head": 2, "n_embd": 8})
     HeadLayout(axis=0, size=4, heads=[Head(projection='o', number=0), Head(projection='o', number=1)])
     """
+    name = _unwrapped(name)
     known = known_ending(name)
     assert known
     projection, module = _PROJECTION_OF[known[0]], known[1]
@@ -73,7 +75,11 @@ def head_layout(name: str, shape: Shape, config: Config) -> HeadLayout:
     heads = _fused(module, stated, family) if projection == "qkv" else _apart(projection, stated)
     size, left_over = divmod(shape[axis], len(heads))
     if left_over or not size or (stated.size and size not in _head_sizes(own, stated)):
-        expected = f"{len(heads)} heads" + (f" of size {stated.size}" if stated.size else "")
+        expected = f"{len(heads)} heads"
+        if projection == "qkv":
+            expected = f"{stated.queries} query, {stated.key_values} key and {stated.key_values} value heads"
+        if stated.size:
+            expected += f" of size {stated.size}"
         raise UnknownLayoutError(
             f"axis {axis} has {shape[axis]:,} entries, which are not the config's {expected}. "
             "Correct num_attention_heads, num_key_value_heads or head_dim with store.with_config."
@@ -87,6 +93,11 @@ def known_head_layout(name: str, shape: Shape, config: Config) -> HeadLayout | N
         return head_layout(name, shape, config) if has_heads(name, shape) else None
     except UnknownLayoutError:
         return None
+
+
+def _unwrapped(name: str) -> str:
+    """Under an adapter, a projection's own weight is q_proj.base_layer.weight."""
+    return ".".join(segment for segment in name.split(".") if segment not in WRAPPERS)
 
 
 def _own_axis(name: str, shape: Shape, projection: str) -> int | None:
