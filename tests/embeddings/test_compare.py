@@ -205,3 +205,12 @@ def test_the_libraries_give_paired_ids_for_the_same_word(repo):
     assert len(paired) > 10_000
     assert paired.items() <= whole.items()
     assert set(paired.values()) == set(whole.values())
+
+
+def test_default_tables_are_compared_whatever_their_names():
+    table = random_table(9)
+    assert (wb.open({"vectors": table}).embeddings().compare({"wte.weight": table})["overlap"] == 1).all()
+    patches = wb.open({"pos_embed": table[None]}).embeddings()
+    assert (patches.compare({"embeddings.position_embeddings": table[None]})["overlap"] == 1).all()
+    with pytest.raises(UnknownNameError, match="Choose its table"):
+        patches.compare({"wte.weight": table})

@@ -142,3 +142,13 @@ def test_points_are_coloured_by_position():
     key = axes.child_axes[0].images[0].get_array()
     np.testing.assert_allclose(dots.get_facecolors(), key[[4, 0, 0], [7, 1, 2]])
     np.testing.assert_array_equal(lines.get_segments(), [dots.get_offsets()[1:]])
+
+
+def test_the_explorer_lists_and_finds_patches_by_their_places():
+    emb = store_of({"pos_embed": (1, 7, WIDTH), **TIMM_FILTERS, "cls_token": TOKEN}, **TIMM).embeddings()
+    explorer = emb.explore("0,0")
+    assert "1,2" in explorer.still()
+    for text, ids in {"1, 2": [6], "1,": [4, 5, 6], "class": [0], "#3": [3], "9,9": []}.items():
+        explorer.find(text)
+        assert explorer.matches.visible.tolist() == ids
+    explorer.close()

@@ -21,7 +21,7 @@ from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import byte_size, plural, shape_text, short_count, some
 from workbench.embeddings.rows import RESERVED
-from workbench.embeddings.table import find_table, find_token_table
+from workbench.embeddings.table import default_table, find_table, find_token_table
 from workbench.models.config import INITIAL_STD_KEYS, stated_tie, text_part
 from workbench.models.ends import find_output_head, table_is_head, token_tables
 from workbench.models.positions import Grid, Positions, positions_of
@@ -99,11 +99,15 @@ class TokenTable:
         checkpoint = import_module("workbench").open(source).checkpoint  # found late, since stores lie above us
         if self.is_input:
             return open_table(checkpoint, find_token_table(checkpoint), None)
-        if self.name not in checkpoint.listing:
-            raise UnknownNameError(
-                f"{checkpoint.title} has no {self.name!r}. Choose its table: emb.compare(other.embeddings(name))."
-            )
-        return open_table(checkpoint, self.name, None)
+        if self.name in checkpoint.listing:
+            return open_table(checkpoint, self.name, None)
+        if self.name == default_table(self.checkpoint) and (name := default_table(checkpoint)):
+            other = open_table(checkpoint, name, None)
+            if bool(other.positions) == bool(self.positions):
+                return other
+        raise UnknownNameError(
+            f"{checkpoint.title} has no {self.name!r}. Choose its table: emb.compare(other.embeddings(name))."
+        )
 
     def _finding(self, severity: Severity, message: str) -> Finding:
         return Finding(severity, self.name, message)

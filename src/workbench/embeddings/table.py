@@ -15,6 +15,14 @@ def find_table(checkpoint: Checkpoint) -> str:
     return positions[0] if len(positions) == 1 else find_token_table(checkpoint)
 
 
+def default_table(checkpoint: Checkpoint) -> str | None:
+    """As `find_table`, with None where the user would have to choose."""
+    try:
+        return find_table(checkpoint)
+    except (ArgumentError, UnknownNameError):
+        return None
+
+
 def _packed_or_lost_tables(checkpoint: Checkpoint) -> list[str]:
     packing = quantised.detect(checkpoint)  # its codes may go by another name, such as weight_packed
     names = [*(packing.modules if packing else ()), *checkpoint.absent]

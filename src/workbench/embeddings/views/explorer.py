@@ -41,6 +41,8 @@ class Explorable(Protocol):
     @property
     def tokenizer(self) -> Tokenizer | None: ...
     @property
+    def grid(self) -> tuple[int, int] | None: ...
+    @property
     def table(self) -> pd.DataFrame: ...
     def __len__(self) -> int: ...
     def __getitem__(self, key: Any) -> Array: ...
@@ -80,7 +82,7 @@ class EmbeddingExplorer(Panel):
         self._embeddings, self._metric = embeddings, METRICS[0]
         self._rows = embeddings.table.set_index("id")
         notes = self._rows.attrs.pop("notes")
-        self._text = ["token"] if embeddings.tokenizer else []
+        self._text = ["token"] if embeddings.tokenizer or embeddings.grid else []
         self._visited: list[int] = []
         self._neighbours = self._no_neighbours()
 
@@ -93,7 +95,8 @@ class EmbeddingExplorer(Panel):
             self._rows, bool(embeddings.tokenizer), self._project_all, self.select, self.find, self._open
         )
         options: dict[str, Any] = {"filters": (), "ticks": False, "rows": USUAL_ROWS}
-        self.matches = Table(self._rows, [*self._text, "norm", "flag"], noun="token", ordered=True, **options)
+        noun = "token" if embeddings.tokenizer else "row"
+        self.matches = Table(self._rows, [*self._text, "norm", "flag"], noun=noun, ordered=True, **options)
         formats = {"similarity": "{:.3f}".format}
         self._near = Table(self._listed(), noun="neighbour", formats=formats, needs_enter=True, **options)
         self._strips = Heatmap(height=220)
@@ -109,7 +112,7 @@ class EmbeddingExplorer(Panel):
             "warnings": [message for severity, message in notes if severity != "note"],
         }
         self._search.state = {
-            "hint": "Search by text, or #id" if embeddings.tokenizer else "Go to an id",
+            "hint": _search_hint(embeddings),
             "flags": [[flag, f"{flag} ({count:,})"] for flag in FLAGS if (count := self._rows[flag].sum())],
         }
         self._histogram = _histogram(self._rows)
@@ -178,6 +181,8 @@ class EmbeddingExplorer(Panel):
             elif not len(ids) and len(split) > 1:
                 ids = np.array(split, np.int64)
                 note = f"No one token holds this text. It splits into {plural(len(split), 'token')}:"
+        elif text and embeddings.grid:
+            ids = np.flatnonzero(self._rows["token"].str.startswith(text.strip().replace(", ", ",")))
         if (
             (digits := text.strip().removeprefix("#")).isdecimal()
             and len(digits) < 19
@@ -292,6 +297,12 @@ class EmbeddingExplorer(Panel):
             for token, text, spot, offset in zip(ids, labels, spots.tolist(), offsets, strict=True)
         ]
         return {"size": _MAP_SIZE.tolist(), "points": marks, "explained": f"{explained:.0%}"}
+
+
+def _search_hint(embeddings: Explorable) -> str:
+    if embeddings.tokenizer:
+        return "Search by text, or #id"
+    return "Go to row,column or an id" if embeddings.grid else "Go to an id"
 
 
 def _histogram(rows: pd.DataFrame) -> dict[str, Any]:
