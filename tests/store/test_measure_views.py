@@ -53,6 +53,7 @@ def test_experts_with_a_gap_and_a_nan():
     [
         (lambda store: pd.Series({"other": 1}), "lacks 1 name: 'other'"),
         (lambda store: store.table["dtype"], "real number for each tensor, not 'bfloat16'"),
+        (lambda store: store.table["params"] * 1j, r"real number for each tensor, not 8192j"),
         (lambda store: store.table[["params", "bytes"]], "Choose among params, bytes"),
         (lambda store: [1, 2], "or a Series indexed by name"),
     ],
@@ -157,3 +158,37 @@ def test_spectra_that_cannot_be_drawn():
         wb.open({"w": np.diag([1.5e308, 1e308])})["w"].plot("spectrum")
     with pytest.raises(ArgumentError, match="alpha is a measure of matrices"):
         wb.open({"norm.weight": np.ones(4)}).plot("alpha")
+
+
+def test_a_selection_takes_values_that_were_measured_on_the_whole(store):
+    peaks, keys = store.apply(np.max), store.select("*.k_proj.*")
+    figure = keys.plot(peaks)
+    np.testing.assert_array_equal(figure.axes[0].collections[0].get_array().ravel(), keys.apply(np.max))
+    assert figure.get_supxlabel() == "not drawn: 18 tensors that this store lacks"
+    assert "18 tensors" in keys.plot(store.stats(by="head")["norm"]).get_supxlabel()
+    explorer = keys.explore(columns=peaks)
+    assert explorer.table.frame["max"].equals(keys.apply(np.max))
+    explorer.close()
+
+
+@pytest.mark.parametrize(
+    "result", [lambda w: w[0, :2], lambda w: w[0, :2].tolist(), lambda w: (w.max() > 0.3 or "no",)]
+)
+def test_the_explorer_sorts_by_any_result_of_apply(store, result):
+    explorer = store.explore(columns={"mine": store.apply(result).iloc[1:]})
+    explorer.table.sort = ["mine", False]
+    assert len(explorer.table.visible) == len(store)
+    assert explorer.table.visible[-1] == store.table.index[0]  # which has no value
+    explorer.close()
+
+
+def test_a_store_with_no_layers_is_drawn_by_module_alone():
+    axes = wb.open({"a": np.ones(2), "b": np.ones(2)}).plot("norm").axes[0]
+    assert (axes.get_title("left"), axes.get_xlabel(), axes.get_xticks().size) == ("norm by module", "", 0)
+
+
+def test_a_long_title_of_a_panel_is_not_cut():
+    blocks = ("decoder.layers.0.encoder_attn", "encoder.layers.0.self_attn")
+    arrays = {f"{block}.{part}_proj.weight": np.eye(4) for block in blocks for part in ("q", "k", "v", "out")}
+    figure = wb.open(arrays).with_config(num_attention_heads=2).plot("norm", by="head")
+    assert figure.axes[0].get_title("left") == "decoder.encoder_attn\nq_proj"

@@ -306,3 +306,11 @@ def test_closing_leaves_nothing_behind():
     del explorer, values
     gc.collect()
     assert open_widgets() == before and alive() is None
+
+
+def test_a_column_is_wide_enough_for_the_rows_that_show_first():
+    flags = pd.Series("", range(5000))
+    flags[5] = "special, untrained"
+    table = Table(flags.to_frame("flag"), filters=())
+    assert table._spec["columns"][1]["width"] == len(flags[5])
+    table.close()

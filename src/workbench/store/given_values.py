@@ -1,7 +1,7 @@
 """Values that a user worked out for each tensor, lined up with a store for its plot and its explorer."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,30 +9,34 @@ import pandas as pd
 from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
 from workbench.core.text import plural, some
-from workbench.core.types import Array
 from workbench.models.description import places_of, tensor_table
 
 _UNNAMED = "value"
 _DESCRIPTIVE = ("layer", "module", "shape", "matrix")  # our own results carry these beside their measures
 
 
-def placed(listing: Listing, values: "pd.Series[Any] | pd.DataFrame | Mapping[str, Any]") -> tuple[pd.DataFrame, str]:
-    """A table of `value`, `layer`, `module` and any further levels of the values' index; and the values' name."""
+class Placed(NamedTuple):
+    table: pd.DataFrame  # `value`, `layer`, `module`, and any further levels of the values' index
+    name: str
+    others: int  # tensors that have values but are not in this store, as after a selection
+
+
+def placed(listing: Listing, values: "pd.Series[Any] | pd.DataFrame | Mapping[str, Any]") -> Placed:
     if isinstance(values, pd.DataFrame):
         measures = [column for column in values if column not in _DESCRIPTIVE]
         if len(measures) != 1:
             raise ArgumentError(f"A plot shows one column. Choose among {some(measures, 12)}, as in table[column].")
         values = values[measures[0]]
     series = values if isinstance(values, pd.Series) else pd.Series(dict(values))
-    rows = _rows(listing, series.index)
-    try:
-        numbers = series.to_numpy(np.float64, na_value=np.nan)
-    except (TypeError, ValueError):
-        example = next((value for value in series.dropna() if not isinstance(value, int | float)), None)
-        raise ArgumentError(f"A plot needs one real number for each tensor, not {example!r:.60}.") from None
+    series, others = _own_part(listing, series)
+    for value in series.dropna().tolist():
+        if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+            raise ArgumentError(f"A plot needs one real number for each tensor, not {value!r:.60}.")
+    numbers = series.to_numpy(np.float64, na_value=np.nan)
+    rows = np.array([listing.rows[name] for name in series.index.get_level_values(0)], np.intp)
     levels = {str(name): series.index.get_level_values(at) for at, name in enumerate(series.index.names) if at}
     table = pd.DataFrame(levels | places_of(listing, rows) | {"value": numbers})
-    return table, _UNNAMED if series.name is None else str(series.name)
+    return Placed(table, _UNNAMED if series.name is None else str(series.name), others)
 
 
 def explorer_columns(listing: Listing, columns: Any, taken: Iterable[str] = ()) -> pd.DataFrame:
@@ -50,7 +54,7 @@ def explorer_columns(listing: Listing, columns: Any, taken: Iterable[str] = ()) 
     result = {}
     for name, column in columns.items():
         heading = f"{name} (given)" if name in (*table.columns, *taken, "name", "part", "tied") else str(name)
-        _rows(listing, column.index)
+        column, _ = _own_part(listing, column)
         by_name = column.set_axis(column.index.get_level_values(0))
         if not by_name.index.is_unique:  # a row for each head or expert
             if not pd.api.types.is_numeric_dtype(by_name):
@@ -60,12 +64,14 @@ def explorer_columns(listing: Listing, columns: Any, taken: Iterable[str] = ()) 
     return pd.DataFrame(result, table.index)
 
 
-def _rows(listing: Listing, index: "pd.Index[Any]") -> Array:
-    """The listing's row for each entry of an index whose first level has names."""
-    names = index.get_level_values(0).tolist()
-    if unknown := list(dict.fromkeys(name for name in names if name not in listing)):
+def _own_part(listing: Listing, values: "pd.Series[Any]") -> "tuple[pd.Series[Any], int]":
+    """The values for this store's tensors, by the index's first level, and how many other names there are."""
+    names = values.index.get_level_values(0)
+    unknown = [name for name in names.unique() if name not in listing]
+    is_own = ~names.isin(unknown)
+    if unknown and not is_own.any():
         raise ArgumentError(
             f"The values must be indexed by this store's tensor names. It lacks {plural(len(unknown), 'name')}: "
             f"{some(map(repr, unknown), 3)}. Use the store that they were measured on."
         )
-    return np.array([listing.rows[name] for name in names], np.intp)
+    return values[is_own], len(unknown)

@@ -93,15 +93,23 @@ def dtypes(table: pd.DataFrame) -> Figure:
 
 
 def by_layer(
-    table: pd.DataFrame, value: str, *, title: str | None = None, combine: str | None = None, across: str = "layer"
+    table: pd.DataFrame,
+    value: str,
+    *,
+    name: str | None = None,
+    title: str | None = None,
+    combine: str | None = None,
+    across: str = "layer",
 ) -> Figure:
     """Any column as a grid of modules by layers. `table` needs the columns `module` and `across`.
 
     Tensors outside the layers get a last column. `combine` is "mean", "max", "min" or "sum", for tensors that share
     a cell. Colours are logarithmic where values span more than a factor of 8, and centre on zero where signs differ.
+    `name` is what the values are called, where that is not their column.
     """
     _require_rows(table)
-    combine = combine or COMBINE.get(value, "mean")
+    name = name or value
+    combine = combine or COMBINE.get(name, "mean")
     values = pd.Series(table[value].to_numpy(np.float64, na_value=np.nan))
     rows, modules = factorize(table["module"].to_numpy(object))
     columns, layers = pd.factorize(table[across], sort=True)
@@ -125,17 +133,21 @@ def by_layer(
     if undefined.any():
         axes.plot(*np.array(np.nonzero(undefined))[::-1] + 0.5, "x", color=NAN_COLOUR)
         notes.append("× has no finite value")
-    if len(layers) in grid.columns:
+    if len(layers) and len(layers) in grid.columns:
         notes.append(f"the last column has no {across}")
     names = [label(layers[column], 12) if column < len(layers) else "–" for column in map(int, grid.columns)]
     stride = ceil(len(names) * max(2, *map(len, names)) / _AXIS_CHARACTERS)
     axes.set_xticks(np.arange(0, len(names), stride) + 0.5, names[::stride])
     axes.set_yticks(np.arange(len(grid)) + 0.5, [label(modules[row]) for row in grid.index])
     axes.invert_yaxis()
-    axes.set_xlabel(" · ".join([across, *notes]))
+    if len(layers):
+        notes.insert(0, across)
+    else:
+        axes.set_xticks([])
+    axes.set_xlabel(" · ".join(notes))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    set_title(axes, title or f"{value} by {across} and module")
+    set_title(axes, title or (f"{name} by {across} and module" if len(layers) else f"{name} by module"))
     bar = colour_bar(mesh, axes, aspect=max(len(grid) * 1.6, 5))
     if isinstance(norm, colors.LogNorm):
         bar.locator = ticker.LogLocator(subs=(1, 2, 5) if norm.vmax < 300 * norm.vmin else (1,))  # type: ignore[operator]

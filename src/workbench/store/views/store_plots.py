@@ -10,7 +10,7 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
-from workbench.core.text import short_count
+from workbench.core.text import plural, short_count
 from workbench.measures.by_unit import unit_stats
 from workbench.measures.spectra import SPECTRUM_COLUMNS, spectra
 from workbench.measures.stats import STATISTICS, listing_stats
@@ -61,7 +61,11 @@ def store_figure(checkpoint: Checkpoint, kind: Any, by: str | None, executor: Ex
 
 
 def _values_figure(listing: Listing, values: Any) -> Figure:
-    table, name = placed(listing, values)
+    table, name, others = placed(listing, values)
+    notes = [f"not drawn: {plural(others, 'tensor')} that this store lacks"] if others else []
     if unit := next((unit for unit in UNITS if unit in table), None):
-        return by_unit(table, name, unit)
-    return plots.by_layer(table, "value", title=f"{name} by layer and module", combine=plots.COMBINE.get(name))
+        return by_unit(table, name, unit, notes)
+    figure = plots.by_layer(table, "value", name=name)
+    if notes:
+        footnote(figure, *notes)
+    return figure

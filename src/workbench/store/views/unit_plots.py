@@ -1,5 +1,6 @@
 """A measure of every head or expert, as grids of layers by heads. Importing this imports matplotlib."""
 
+from collections.abc import Sequence
 from math import ceil
 
 import numpy as np
@@ -19,11 +20,11 @@ _PANELS_ACROSS, _MOST_PANELS = 4, 12
 _MOST_CELLS = 4096  # along one side of a panel
 
 
-def by_unit(table: pd.DataFrame, name: str, unit: str) -> Figure:
+def by_unit(table: pd.DataFrame, name: str, unit: str, notes: Sequence[str] = ()) -> Figure:
     """A panel for each module and projection. `table` has `value`, `layer`, `module` and `unit`."""
     if not len(table):
         raise ArgumentError("There are no tensors to plot.")
-    notes = []
+    notes = list(notes)
     is_bias = table["module"].str.endswith("bias")
     if is_bias.any() and not is_bias.all():
         table = table[~is_bias]
@@ -46,7 +47,7 @@ def by_unit(table: pd.DataFrame, name: str, unit: str) -> Figure:
     for place, (title, rows) in enumerate(panels.items()):
         axes = grid.flat[place]
         _draw_panel(axes, rows, unit)
-        axes.set_title(label(title, 100 // across), loc="left", y=1, fontsize=TEXT_POINTS)
+        axes.set_title(_panel_title(title, 100 // across), loc="left", y=1, fontsize=TEXT_POINTS)
         if place % across == 0:
             axes.set_ylabel("layer")
     for axes in grid.flat[len(panels) :]:
@@ -55,6 +56,12 @@ def by_unit(table: pd.DataFrame, name: str, unit: str) -> Figure:
     if notes:
         footnote(figure, " · ".join(notes))
     return figure
+
+
+def _panel_title(title: str, width: int) -> str:
+    """A long one has its last part on a second line."""
+    path, _, last = title.rpartition(".")
+    return f"{label(path, width)}\n{label(last, width)}" if path and len(title) > width else label(title, width)
 
 
 def _panels(table: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -75,13 +75,21 @@ def usual_filters(frame: pd.DataFrame) -> list[Filter]:
     return filters + [make(key, frame[key]) for key, make in makers.items() if key in frame and len(frame)]
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating)
+
+
 def sort_keys(column: "pd.Index[Any] | pd.Series[Any]") -> Array:
     """Floats that order a column: numbers by value, shapes axis by axis, text naturally. Missing values are NaN."""
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
-    codes, distinct = pd.factorize(column.to_numpy(object))
+    cells = column.to_numpy(object)
+    try:
+        codes, distinct = pd.factorize(cells)
+    except TypeError:  # a user's own column may hold arrays or lists, which have no hash
+        codes, distinct = pd.factorize(pd.Series(cells).map(str, na_action="ignore").to_numpy(object))
     values = distinct.tolist()
-    if all(isinstance(value, tuple) for value in values) or all(isinstance(value, int | float) for value in values):
+    if all(map(_is_number, values)) or all(isinstance(each, tuple) and all(map(_is_number, each)) for each in values):
         order: Any = sorted(range(len(values)), key=values.__getitem__)
     else:
         order = NameParts([str(value) for value in values]).order

@@ -145,12 +145,12 @@ class Table(Answering):
         return [printable(write(value), _LONGEST_CELL) for value in self._columns[name].take(rows).tolist()]
 
     def _headers(self) -> list[dict[str, Any]]:
-        """Each column's name and alignment, and its width in characters, from a spread of rows and the largest."""
+        """Each column's name, alignment and width in characters, from the first rows, a spread and the largest."""
         numeric = {name: holds_numbers(column) for name, column in self._columns.items()}
         sizes = (np.nan_to_num(sort_keys(self._columns[name])) for name in numeric if numeric[name])
         largest = np.array([np.abs(size).argmax() for size in sizes if size.size], np.intp)
         stride = len(self._order) // _MEASURED_ROWS | 1  # odd, so that it meets weights and biases alike
-        sample = np.append(self._order[::stride], largest)
+        sample = np.concatenate([self._order[:USUAL_ROWS], self._order[::stride], largest])
         return [
             {
                 "name": name,
