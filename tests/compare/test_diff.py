@@ -260,3 +260,9 @@ def test_values_that_were_never_compared_are_no_all_clear(tmp_path):
     for changes in wb.diff(tmp_path / "a/w.npy", tmp_path / "b/w.npy"), wb.diff(nothing, nothing):
         assert not changes.same and "Not known to be the same" in repr(changes)
         assert "wb-banner wb-ok" not in changes._repr_html_()
+
+
+def test_a_norm_beyond_float64_does_not_make_a_change_look_like_none():
+    huge = np.full(100, 1e308)
+    table = wb.diff({"changed": huge, "same": huge}, {"changed": huge * 0.99, "same": huge.copy()}).table
+    np.testing.assert_array_equal(table["rel_l2"], [np.nan, 0])

@@ -94,9 +94,10 @@ def compare(a: Listing, b: Listing, tolerance: Tolerance, executor: ExecutorLike
 
 
 def relative_gap(gaps: Array) -> Array:
-    """`rel_l2`: the norm of b - a over that of a."""
+    """`rel_l2`: the norm of b - a over that of a. It is NaN, and not 0, where a's norm is beyond float64."""
+    norm_gap, norm_a = gaps["norm_gap"], gaps["norm_a"]
     with np.errstate(all="ignore"):
-        return np.where(gaps["norm_gap"] == 0, 0, gaps["norm_gap"] / gaps["norm_a"])
+        return np.where(norm_gap == 0, 0, np.where(np.isinf(norm_a), np.nan, norm_gap / norm_a))
 
 
 def with_lost(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
