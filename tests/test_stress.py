@@ -62,9 +62,10 @@ def open_files():
 
 @contextmanager
 def nothing_left_behind():
+    earlier = set(threading.enumerate())  # such as those of the AXERA tests' board, which stays connected
     yield
     deadline = time.monotonic() + 10  # a thread that was starting at an interrupt ends a moment later
-    while left := [thread for thread in threading.enumerate() if thread.name.startswith("workbench")]:
+    while left := [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("workbench")]:
         assert time.monotonic() < deadline, left
         time.sleep(0.01)
     assert not open_files()
