@@ -210,3 +210,20 @@ def corrupted(data: bytes, rng: random.Random) -> bytes:
         patch = rng.choice([bytes([rng.randrange(256)]), b"\0", b"9", b"\xff" * 4, b"\xff" * 7 + b"\x7f"])
         changed[at : at + len(patch)] = patch
     return bytes(changed[: len(data)])
+
+
+def outcomes_of_corruption(sound: bytes, write, count: int = 40, use=use_fully) -> set[bool]:
+    """Whether corrupt copies of `sound` could be used. `write` puts one into a checkpoint, and returns its path."""
+    assert use(write(sound))
+    rng = random.Random(0)
+    return {use(write(corrupted(sound, rng))) for _ in range(count)}
+
+
+def writer_to(path: Path):
+    """A `write` for `outcomes_of_corruption`, where the bytes are a whole file."""
+
+    def write(data):
+        path.write_bytes(data)
+        return path
+
+    return write

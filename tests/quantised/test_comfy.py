@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import workbench as wb
+from tests.formats.suite import outcomes_of_corruption
 from tests.quantised.checks import assert_dequantises, saved
 from workbench.quantised.settings import COMFY_KEY
 
@@ -28,8 +29,12 @@ def int8_layer(settings, scale=(6, 1)):
 
 
 def with_metadata(folder, tensors, layers):
+    return with_entry(folder, tensors, json.dumps({"layers": layers}))
+
+
+def with_entry(folder, tensors, text):
     tensors = {name: array for name, array in tensors.items() if not name.endswith("comfy_quant")}
-    save_file(tensors, folder / "comfy.safetensors", {COMFY_KEY: json.dumps({"layers": layers}), "note": "kept"})
+    save_file(tensors, folder / "comfy.safetensors", {COMFY_KEY: text, "note": "kept"})
     return wb.open(folder / "comfy.safetensors")
 
 
@@ -95,6 +100,9 @@ def test_nvfp4_is_not_taken_for_model_optimizer_s(tmp_path):
     for store in (wb.open(tensors), with_metadata(tmp_path, tensors, {"a": {"format": "nvfp4"}})):
         with pytest.raises(wb.WorkbenchError, match="ComfyUI's format 'nvfp4'"):
             store.dequantize()
+    store = with_entry(tmp_path, tensors, '{"layers": {"a": {"format": "nvf')
+    with pytest.raises(wb.WorkbenchError, match=f"{COMFY_KEY} in the metadata, are not valid JSON"):
+        store.dequantize()
 
 
 @pytest.mark.parametrize(
@@ -106,6 +114,7 @@ def test_nvfp4_is_not_taken_for_model_optimizer_s(tmp_path):
         ({"a.comfy_quant": marker(ROTATED)[:-3]}, "not the JSON"),
         ({"a.comfy_quant": marker({"format": "float8_e5m2"})}, "stored as int8"),
         ({"a.weight_scale": np.ones((6, 2), np.float32)}, "one for each row"),
+        ({"a.weight_scale": np.ones((6, 1), np.complex64)}, "is complex64"),
         ({"a.weight_scale": None}, "weight_scale' is missing"),
     ],
 )
@@ -113,3 +122,31 @@ def test_what_is_refused(change, message):
     tensors = {name: array for name, array in (int8_layer(ROTATED) | change).items() if array is not None}
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.open(tensors).dequantize()
+
+
+def dequantises(store):
+    try:
+        return bool(store.dequantize().to_numpy())
+    except wb.WorkbenchError:
+        return False
+
+
+def test_corrupt_settings_give_weights_or_our_error(tmp_path):
+    tensors = int8_layer(ROTATED)
+
+    def in_a_tensor(data):
+        return wb.open(tensors | {"a.comfy_quant": np.frombuffer(data, np.uint8)})
+
+    def in_the_metadata(data):
+        return with_entry(tmp_path, tensors, data.decode(errors="replace"))
+
+    for settings, write in ((ROTATED, in_a_tensor), ({"layers": {"a": ROTATED}}, in_the_metadata)):
+        assert outcomes_of_corruption(json.dumps(settings).encode(), write, use=dequantises) == {True, False}
+
+
+def test_odd_scales_of_fp8_without_settings():
+    codes = {"a.weight": np.ones((1, 2), ml_dtypes.float8_e4m3fn)}
+    huge = wb.open(codes | {"a.weight_scale": np.array(1e300)}).dequantize()
+    assert huge["a.weight"].numpy().tolist() == [[np.inf, np.inf]]
+    with pytest.raises(wb.WorkbenchError, match="is complex64"):
+        wb.open(codes | {"a.weight_scale": np.array(1j, np.complex64)}).dequantize()

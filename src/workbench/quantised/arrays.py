@@ -167,8 +167,9 @@ class Scaled(Decoded):
             grid.append(slice(first, last))
         grid.append(groups)
         terms = np.empty((3, *tiles.extents(tuple(grid))), np.float32)
-        for place, term in enumerate(self.terms):
-            terms[place] = term.values(tuple(grid)) if isinstance(term, LazyArray) else term
+        with np.errstate(all="ignore"):  # a damaged float64 may hold any bits
+            for place, term in enumerate(self.terms):
+                terms[place] = term.values(tuple(grid)) if isinstance(term, LazyArray) else term
         return terms.reshape(3, -1, terms.shape[-1]), rows.astype(np.uint64)
 
     def _runs_from_group_index(self, side: slice) -> _Runs:

@@ -23,7 +23,7 @@ from workbench.formats.tensorflow.lite import SCALE as TFLITE_SCALE
 from workbench.quantised import bitsandbytes, comfy, compressed_tensors, fp4, fp8, gptq, mlx, onnx, tflite
 from workbench.quantised.module import ACTIVATION_ENDINGS, Layout, Module
 from workbench.quantised.packing import ModuleGroup, Packing, incomplete_modules
-from workbench.quantised.settings import Settings, method_of
+from workbench.quantised.settings import COMFY_KEY, Settings, method_of
 
 LAYOUTS = tuple(
     layout for scheme in (comfy, fp8, gptq, bitsandbytes, fp4, compressed_tensors, mlx) for layout in scheme.LAYOUTS
@@ -107,6 +107,7 @@ class _Search:
             found = [group for layout in LAYOUTS if (group := self._find(layout))]
             self._check_leftovers()
             self._check_absent()
+            self._check_comfy_entry(found)
         if not self.schemes:
             return None
         if self.problems and not self.graph:
@@ -228,6 +229,14 @@ class _Search:
                     self.schemes.setdefault(layout.name, 1)
                     self.problems.append(refusal(codes, f"{name!r:.300} is lost: {self.absent[name]}"))
                     return
+
+    def _check_comfy_entry(self, found: list[ModuleGroup]) -> None:
+        """Without their settings, ComfyUI's layers would pass for those of a scheme with the same names."""
+        if self.settings.has_broken_comfy_entry and any(group.layout not in comfy.LAYOUTS for group in found):
+            self.problems.append(
+                f"The weights cannot be dequantised: ComfyUI's settings for them, {COMFY_KEY} in the metadata, are "
+                "not valid JSON. Download or quantise the model again."
+            )
 
     def _claim_unknown_modules(self) -> None:
         """In a scheme that is not known, whatever lies beside codes may be their scales."""

@@ -71,7 +71,11 @@ class Module:
 
     def get(self, ending: str) -> LazyArray | None:
         row = self.listing.rows.get(self.prefix + ending)
-        return None if row is None else self.listing.array(row)
+        if row is None:
+            return None
+        if (dtype := self.listing.dtypes[row]).kind == "complex":
+            raise FormatError(f"{self.prefix + ending!r} is {dtype}, but codes and scales are real numbers")
+        return self.listing.array(row)
 
     def __getitem__(self, ending: str) -> LazyArray:
         if (array := self.get(ending)) is None:

@@ -42,18 +42,22 @@ class _ComfyMetadata(msgspec.Struct):
     layers: dict[str, msgspec.Raw] = {}
 
 
-def _comfy_layers(text: object) -> dict[str, bytes]:
+def _comfy_layers(text: object) -> dict[str, bytes] | None:
+    """None where the entry is ComfyUI's, and its JSON is broken."""
     try:
         layers = msgspec.json.decode(text, type=_ComfyMetadata).layers if isinstance(text, str) else {}
-    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+    except msgspec.ValidationError:
         return {}  # some other program's entry
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None if '"layers"' in str(text) else {}
     return {name: bytes(settings) for name, settings in layers.items()}
 
 
 class Settings:
     def __init__(self, config: Options, folder: Folder | None, metadata: Options) -> None:
         self._folder = folder
-        self.comfy_layers = _comfy_layers(metadata.get(COMFY_KEY))
+        comfy_layers = _comfy_layers(metadata.get(COMFY_KEY))
+        self.comfy_layers, self.has_broken_comfy_entry = comfy_layers or {}, comfy_layers is None
         self.model_type = config.get("model_type")
         self._family = by_model_type(self.model_type)
         self._parts = {key: found for key, part in config.items() if key not in _KEYS and (found := options_in(part))}
