@@ -93,6 +93,26 @@ def test_a_corrupt_index_of_shards_gives_a_store_or_our_error(written):
         wb.open(path)
 
 
+def test_a_shard_under_two_spellings_is_one_shard(written):
+    index = written / "sharded/model.weights.json"
+    index.write_text(index.read_text().replace("model_00000", "./model_00000", 1))
+    store = wb.open(index)
+    assert store.check(values=False).empty
+    assert set(store.table["file"]) == {path.name for path in index.parent.glob("*.h5")}
+
+
+def test_shards_that_hold_the_same_variable_are_an_error(written):
+    with h5py.File(written / "sharded/model_00002.weights.h5", "a") as file:
+        file["layers/embedding/vars/0"] = np.zeros(3)
+    open_damaged(written / "sharded", "More than one shard holds layers/embedding/vars/0")
+
+
+def test_a_shard_s_name_that_is_no_text_can_be_shown(written):
+    index = written / "sharded/model.weights.json"
+    index.write_text(index.read_text().replace("model_00002", r"\ud800\u001b"))
+    assert rb"\ud800\x1b.weights.h5" in open_damaged(index, "Lost").check()._repr_html_().encode()
+
+
 def test_the_bfloat16_of_keras_3(written):
     half = wb.open(written / "bfloat16.weights.h5")
     assert set(half.table["dtype"]) == {"bfloat16"}

@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.core.copies import Copies
 from workbench.core.folders import Folder
 from workbench.core.listing import Listing, Outline
-from workbench.core.text import printable
+from workbench.core.text import printable, printable_lines
 from workbench.core.types import Array
 
 Severity = Literal["error", "warning", "note"]
@@ -122,7 +122,7 @@ class Findings(pd.DataFrame):
         classes = "wb-findings"
         if tuple(self.columns) == Finding._fields and self.index.names == [None]:  # the user has not reshaped it
             classes += " wb-whole"
-        body = "No findings." if self.empty else table
+        body = "No findings." if self.empty else printable_lines(table or "")
         return table and f'<div class="{classes} tex2jax_ignore mathjax_ignore">{_STYLE}{body}</div>'
 
 
