@@ -12,6 +12,7 @@ from tests import needs
 from tests.builders import llama_cpp
 from tests.builders.llama_gguf import quantize, write_llama
 from tests.core.test_ggml import assert_same_bits
+from tests.formats.suite import outcomes_of_corruption, writer_to
 from tests.formats.test_gguf import crafted
 from workbench.core.ggml import decoding
 from workbench.core.ggml.low_bit import LOW_BIT_TYPES
@@ -104,6 +105,13 @@ def test_a_fork_s_type_is_not_read_as_ggml_s(tmp_path, number, block_values, blo
         store = wb.open(path)
     with pytest.raises(wb.WorkbenchError, match="its size in the file is not that of"):
         store["a"].numpy()
+
+
+@pytest.mark.parametrize(("number", "size"), [(41, 288), (42, 544), (42, 576), (43, 2048)])
+def test_a_corrupt_header_gives_a_store_or_our_error(tmp_path, number, size):
+    header = crafted([("a", [128, 16], number, 0), ("b", [128, 16], number, size)])
+    values, write = np.random.default_rng(0).bytes(2 * size), writer_to(tmp_path / "x.gguf")
+    assert outcomes_of_corruption(header, lambda data: write(data + values), 25) == {True, False}
 
 
 def test_float8_from_elsewhere_is_not_written_as_a_type_that_few_builds_know(tmp_path):

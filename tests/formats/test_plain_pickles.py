@@ -12,7 +12,15 @@ import pytest
 
 import workbench as wb
 from tests import needs
-from tests.formats.suite import NUMPY_DTYPES, CountingSource, FormatSuite, assert_same_as_torch, open_damaged
+from tests.formats.suite import (
+    NUMPY_DTYPES,
+    CountingSource,
+    FormatSuite,
+    assert_same_as_torch,
+    open_damaged,
+    outcomes_of_corruption,
+    writer_to,
+)
 from workbench.storage.files import File
 
 # Written by Paddle 3.3, JAX 0.10 with Flax, Python 2.7, joblib 1.6 and stable-baselines3 2.9. Each NAME.expected.npz
@@ -199,3 +207,20 @@ def test_a_masked_array_gives_its_values_and_its_mask(tmp_path, protocol, order)
     store = wb.open(tmp_path / "m.pkl")
     np.testing.assert_equal(store.to_numpy(), {"w": masked.data, "w.mask": masked.mask})
     assert store.table["dtype"].tolist() == ["float64", "bool"] and store.check().empty
+
+
+def sliced_by_paddle(shape):
+    slices = {"w@@.0": np.ones(4, "f4"), "w@@.1": np.ones(2, "f4")}
+    return {**slices, "UnpackBigParamInfor@@": {"w": {"OriginShape": shape, "slices": list(slices)}}}
+
+
+@pytest.mark.parametrize(
+    "state", [{"w": np.ma.array([[1.0, 2.0]], mask=[[0, 1]])}, sliced_by_paddle((2, 3))], ids=["masked", "sliced"]
+)
+def test_corrupt_masks_and_slices_give_a_store_or_our_error(tmp_path, state):
+    assert outcomes_of_corruption(pickle.dumps(state, 3), writer_to(tmp_path / "m.pkl"), 100) == {True, False}
+
+
+def test_paddle_s_axes_are_counted_before_they_are_multiplied(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match=r"model\.pkl has 1,000 axes"):
+        wb.open(dump(tmp_path, sliced_by_paddle((1 << 62,) * 1000), 3))

@@ -8,7 +8,15 @@ from huggingface_hub import constants
 
 import workbench as wb
 from tests import needs
-from tests.formats.suite import NUMPY_DTYPES, FormatSuite, corrupted, open_damaged, use_fully
+from tests.formats.suite import (
+    NUMPY_DTYPES,
+    FormatSuite,
+    corrupted,
+    open_damaged,
+    outcomes_of_corruption,
+    use_fully,
+    writer_to,
+)
 from tests.formats.tensorflow_files import bundle, expected, index_file
 from tests.server import serve
 from workbench.models.parts import Part, part_of
@@ -100,6 +108,18 @@ def test_the_checkpoint_file_names_the_latest(written, line):
     (run / "é-1.index").unlink()
     with pytest.raises(wb.WorkbenchError, match=r"é-1\.index is not in that folder"):
         wb.open(run / "checkpoint")
+
+
+def test_a_corrupt_checkpoint_file_gives_a_store_or_our_error(written):
+    sound, write = rb'model_checkpoint_path: "/runs/\303\251/ckpt-1"', writer_to(written / "run/checkpoint")
+    assert outcomes_of_corruption(sound, write) == {True, False}
+    assert outcomes_of_corruption(sound, lambda data: write(data).parent) == {True, False}
+    assert not use_fully(write(b"\n" * 2_000_000).parent)  # a search that starts again at each line takes an hour
+
+
+def test_corrupt_keras_metadata_does_not_cost_the_variables(written):
+    path = written / "saved2/keras_metadata.pb"
+    assert outcomes_of_corruption(path.read_bytes(), lambda data: writer_to(path)(data).parent, 20) == {True}
 
 
 def test_missing_files_are_named(written):

@@ -1,6 +1,7 @@
 """Sound files of kinds that are not read are named, with a way out, and are never called damaged."""
 
 import lzma
+import random
 import re
 import struct
 import zipfile
@@ -9,12 +10,20 @@ import pytest
 
 import workbench as wb
 from tests.formats import test_plain_pickles
+from tests.formats.suite import corrupted, use_fully
 
 
 def assert_named(path, expected):
     with pytest.raises(wb.WorkbenchError, match=expected) as raised:
         wb.open(path)
     assert not re.search("cut short|truncated|damaged|download", str(raised.value), re.I)
+
+
+def assert_corrupt_copies_are_refused(path):
+    sound, rng = path.read_bytes(), random.Random(0)
+    for _ in range(20):
+        path.write_bytes(corrupted(sound, rng))
+        assert not use_fully(path)
 
 
 @pytest.mark.parametrize(
@@ -30,11 +39,13 @@ def assert_named(path, expected):
 def test_by_its_first_bytes(tmp_path, content, expected):
     (tmp_path / "model").write_bytes(content)
     assert_named(tmp_path / "model", expected)
+    assert_corrupt_copies_are_refused(tmp_path / "model")
 
 
 @pytest.mark.parametrize("name", ["plain.joblib", "zlib.joblib"])
 def test_joblib(tmp_path, name):
     assert_named(test_plain_pickles.written(tmp_path, name), "joblib.load")
+    assert_corrupt_copies_are_refused(tmp_path / name)
 
 
 def test_joblib_s_lzma(tmp_path):
@@ -55,6 +66,7 @@ def test_a_zip_by_its_members(tmp_path, member, expected):
     with zipfile.ZipFile(tmp_path / "model", "w") as archive:
         archive.writestr(member, "pt2")
     assert_named(tmp_path / "model", expected)
+    assert_corrupt_copies_are_refused(tmp_path / "model")
 
 
 @pytest.mark.parametrize("names", [("Manifest.json", "Data/com.apple.CoreML/model.mlmodel"), ("coremldata.bin",)])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.formats.suite import outcomes_of_corruption, writer_to
 from tests.formats.test_sbs import container, toc_line
 from workbench.formats.sbs.hf_config import to_hf
 
@@ -113,6 +114,19 @@ def test_four_bit_blocks_are_ggml_s_but_for_their_scale(tmp_path, name):
     assert store.table.loc["w", "bytes"] == blocks.size
     np.testing.assert_array_equal(store["w"].numpy(), expected)
     np.testing.assert_array_equal(store["w"][1:4, 20:39], expected[1:4, 20:39])
+
+
+@pytest.mark.parametrize("part", ["config", "toc"])
+def test_a_corrupt_config_or_toc_gives_a_store_or_our_error(tmp_path, part):
+    rng, write = np.random.default_rng(0), writer_to(tmp_path / "m.sbs")
+    blobs = {
+        "q": rng.bytes(7 * 18),
+        "m": rng.bytes(7 * 17),
+        "config": config_blob(24, [layer(), layer(head_dim=32)], [layer(kind=3)]),
+        "toc": toc_line("q", "sbs_q4_0", (5, 40), 3.0) + toc_line("m", "sbs_mxfp4", (5, 40)),
+    }
+    outcomes = outcomes_of_corruption(blobs[part], lambda data: write(container(blobs | {part: data}, 2)))
+    assert outcomes == ({True} if part == "config" else {True, False})  # the values need no config
 
 
 @pytest.mark.parametrize(("size", "model_id"), [("4B", 20), ("12B", 21), ("27B", 22)])

@@ -231,7 +231,7 @@ def to_hf(config: ModelConfig) -> dict[str, Any]:
             "block_types": ["recurrent" if block.griffin_dim else "attention" for block in config.layers],
         }
     elif layer.post_norm:
-        types = ["sliding_attention" if window in local else "full_attention" for window in config.windows]
+        types = ["full_attention" if size == config.max_seq_len else "sliding_attention" for size in config.windows]
         text |= {"sliding_window": min(local, default=None), "layer_types": types}
     if config.family is None:
         return later_to_hf(config, text)

@@ -16,7 +16,7 @@ from workbench.storage.files import File
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _COMPANION = re.compile(r"(?P<prefix>.+)\.(?P<kind>data-\d{5}-of-\d{5}|meta)")
 _STATE_FILE = "checkpoint"  # protobuf text that names the latest checkpoint
-_LATEST = re.compile(r"""^\s*model_checkpoint_path\s*:\s*(["'])(?P<path>.+)\1""", re.M)
+_LATEST = re.compile(r"""^[ \t]*model_checkpoint_path\s*:\s*(["'])(?P<path>.+)\1""", re.M)
 _BACKSLASH_OR_BYTE = re.compile(rb"\\(?:(?P<octal>[23][0-7]{2})|\\?)")
 _VARIABLES = "variables/variables.index"
 _NODES, _NODE_PATH, _NODE_METADATA = 1, 3, 5
