@@ -1,6 +1,7 @@
 """Addresses on the Hugging Face Hub, as people write them and as they copy them from a browser.
 
 huggingface_hub has a parser for these only from version 1.18, which cannot be installed beside transformers 4.
+What 0.36 has will not do: `RepoUrl` gives no revision or file, and `HfFileSystem.resolve_path` asks the server.
 """
 
 import re
