@@ -201,7 +201,7 @@ def test_a_folder_that_does_not_fit_together_is_refused(board, tmp_path):
     folder = standin.compile_model(wb.example(), tmp_path / "runtime")
     with pytest.raises(wb.WorkbenchError, match="tokenizer="):
         board.load(folder).generate("hi")
-    with pytest.raises(wb.WorkbenchError, match="states 3 layers.*l3_together.* would be left out"):
+    with pytest.raises(wb.WorkbenchError, match="has 3 layers.*l3_together.* would be left out"):
         board.load(folder, config={"axmodel_num": 3, "hidden_size": 128})
     for mistake, message in ((wb.example(), "not a Store"), (board.path(tmp_path / "absent"), "has no folder")):
         with pytest.raises(wb.WorkbenchError, match=message):

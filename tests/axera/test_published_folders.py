@@ -9,6 +9,7 @@ import pytest
 import workbench as wb
 from tests.axera import standin
 from tests.axera.axmodel_writer import write_hollow_folder
+from workbench.axera.device.transfer import DevicePath
 from workbench.axera.layer_files import builds_in, numbers_in
 from workbench.axera.layout import EMBEDDINGS_BIN, Layout
 
@@ -80,7 +81,93 @@ def test_a_number_of_layers_that_nothing_states_is_not_vouched_for(tmp_path):
     assert "layers" not in set(wb.axera.open(folder).check().subject)
     (folder / "config.json").write_text("")
     (folder / "llama_p8_l2_together.axmodel").unlink()
-    assert "the 2 that are here" in wb.axera.open(folder).check().query("subject == 'layers'").message.item()
+    runtime = wb.axera.open(folder)
+    assert "the 2 that are here" in runtime.check().query("severity == 'warning'").message.item()
+    assert "Every file is there" not in runtime._repr_html_()
+    assert "lacks 1 of 3" in wb.axera.open(folder, {"axmodel_num": 3}).check().message[0]
+
+
+def run_script(folder="build", layers=3, hidden=16, name="llama_p8_l%d_together.axmodel"):
+    return (
+        f'./main_ax650 \\\n--system_prompt "It\'s a helper." \\\n--template_filename_axmodel "{folder}/{name}" \\\n'
+        f"--axmodel_num {layers} \\\n--tokens_embed_size {hidden} \\\n--live_print 1\n"
+    )
+
+
+def published(root, files):
+    """A repository with an empty config.json, the build in a subfolder, and these other files."""
+    folder = write_hollow_folder(root / "build")
+    (folder / "config.json").unlink()
+    for name, text in ({"config.json": ""} | files).items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_bytes(text.encode())
+    return folder
+
+
+SIZES, DEEPER = (json.dumps({"hidden_size": 16, "num_hidden_layers": count}) for count in (3, 9))
+STATING_THREE = {
+    "a script": {"run_ax650.sh": run_script()},
+    "Windows line ends": {"run.sh": run_script().replace("\n", "\r\n")},
+    "variables": {"run.sh": "A=./build/\nN='3' # all\n" + run_script("${A}", "$N", 0).replace("_num ", "_num=")},
+    "a renamed folder": {"run.sh": run_script("as-published")},
+    "a comment": {"run.sh": "# " + run_script(layers=9).replace("\\\n", "") + run_script()},
+    "two builds": {"run_a.sh": run_script("deep", 9), "run_b.sh": run_script(), "deep/README.md": ""},
+    "a script before a config": {"run.sh": run_script(), "config.json": '{"a": 1}', "tokenizer/config.json": DEEPER},
+    "the tokenizer's config": {"config.json": '{"model_name": "a"}', "a_tokenizer/config.json": SIZES},
+    "the top config": {"config.json": SIZES},
+}
+
+
+@pytest.mark.parametrize("files", STATING_THREE.values(), ids=STATING_THREE)
+def test_a_lost_last_layer_is_found_by_the_files_around_the_build(tmp_path, files):
+    folder = published(tmp_path / "repository", files)
+    for opened in (folder.parent, folder):
+        assert set(wb.axera.open(opened).check().severity) == {"note"}
+    (folder / "llama_p8_l2_together.axmodel").unlink()
+    for opened in (folder.parent, folder):
+        assert "lacks 1 of 3 layers: llama_p8_l2_together.axmodel" in errors(opened)[0]
+    assert wb.axera.open(folder, {"axmodel_num": 2}).layout.missing_layers == []
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        run_script("other", 9, hidden=64),
+        run_script("other", 2),
+        run_script(layers=9, name="qwen2_p8_l%d_together.axmodel"),
+        run_script(layers="$1"),
+        run_script(layers=10**12),
+        "A=$A$A$A$A\n" * 100 + run_script(layers="$A"),
+    ],
+    ids=["wider", "shallower", "another family", "an argument", "absurd", "swelling"],
+)
+def test_a_script_that_is_not_about_the_build_settles_nothing(tmp_path, script):
+    folder = published(tmp_path / "repository", {"run.sh": script})
+    assert errors(folder.parent) == [] and Layout.find(folder.parent).doubt_about_layers
+
+
+def test_corrupt_scripts_give_findings_and_no_exception(tmp_path):
+    folder, random = published(tmp_path / "repository", {}), np.random.default_rng(0)
+    for _ in range(100):
+        data = np.frombuffer(STATING_THREE["variables"]["run.sh"].encode(), np.uint8).copy()
+        data[random.integers(len(data), size=3)] = random.integers(140, size=3)
+        (folder.parent / "run.sh").write_bytes(data.tobytes())
+        assert Layout.find(folder).layer_count >= 1
+
+
+def test_load_refuses_a_lost_last_layer_and_warns_where_it_cannot_know(tmp_path, connect_local):
+    device, root = connect_local(), tmp_path / "repository"
+    folder = standin.compile_model(wb.example(), root / "build")
+    expected, names = logits(device, root), Layout.find(root).layer_names
+    (folder / "config.json").write_text("")
+    with pytest.warns(UserWarning, match="No config or run script states how many layers"):
+        np.testing.assert_array_equal(logits(device, root), expected)
+    (root / "run.sh").write_text(run_script(layers=len(names), hidden=128))
+    np.testing.assert_array_equal(logits(device, root), expected)
+    (folder / names[len(names) - 1]).unlink()
+    for place in (root, folder, DevicePath(str(folder))):
+        with pytest.raises(wb.WorkbenchError, match=r"lacks 1 of .*run\.sh"):
+            device.load(place)
 
 
 def test_the_outer_config_decides_whether_the_head_is_tied():
@@ -103,6 +190,7 @@ def test_spare_rows_and_an_empty_config(tmp_path, connect_local):
     assert "3 spare rows" in wb.axera.open(root).check().query("severity == 'warning'").message.item()
     (folder / "config.json").unlink()
     (root / "config.json").touch()
+    (root / "run.sh").write_text(run_script(layers=wb.example().config["num_hidden_layers"], hidden=128))
     for data in (table + b"\x7f" * (3 * 128 * 2), table):
         (folder / EMBEDDINGS_BIN).write_bytes(data)
         assert wb.axera.open(root).embeddings().shape == (512, 128)

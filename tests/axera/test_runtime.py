@@ -149,9 +149,8 @@ def test_gemma_4_needs_its_side_files_and_settings(gemma):
 
 def test_a_lost_last_layer_shows_in_the_side_files_where_the_config_has_no_count(gemma):
     (gemma / "gemma4_text_p8_l2_together.axmodel").unlink()
-    assert "12 in the per-layer table, 8 in 2 layers of 4" in problems(
-        gemma, config={"hidden_size": 16, "hidden_size_per_layer_input": 4}
-    )
+    found = problems(gemma, config={"hidden_size": 16, "hidden_size_per_layer_input": 4})
+    assert "lacks 1 of 3 layers" in found and "embed_tokens_per_layer.weight.npy; if" in found
 
 
 def test_a_model_on_a_server(folder):

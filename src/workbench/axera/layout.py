@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.axera import settings
+from workbench.axera.layer_count import Stated, stated_nearby
 from workbench.axera.layer_files import LAYER_FILE, NUMBER, builds_in, has_prefill, numbered, numbers_in
 from workbench.core import dtypes
 from workbench.core.errors import ArgumentError, FormatError, NotFoundError, WorkbenchError
@@ -121,10 +122,35 @@ class Layout:
     def _has(self, subfolder: str) -> bool:
         return not subfolder or f"{self.folder.inside(subfolder).split('/')[0]}/" in self.folder.entries()
 
+    @cached_property
+    def stated_layers(self) -> Stated | None:
+        """The number of layers in the config, in Gemma 4's table, or else in the scripts and configs nearby."""
+        if count := settings.layer_count(self.config):
+            return Stated(True, count, "the config")
+        if not self.layer_names:
+            return None
+        with suppress(WorkbenchError):  # a fault in the table is reported where the table is needed
+            if self.per_layer_size and (table := self.side_file("table")).shape[1] % self.per_layer_size == 0:
+                return Stated(True, table.shape[1] // self.per_layer_size, table.source.name)
+        places = [*self.places, *filter(None, [self.folder is self.root and self.root.parent])]
+        hidden = self._compiled_size(self._first_layer, "input")
+        return stated_nearby(places, posixpath.basename(str(self.template)), hidden, max(self.layer_names) + 1)
+
     @property
     def layer_count(self) -> int:
-        """The config's number of layers, or else one more than the highest that is there."""
-        return settings.layer_count(self.config) or max(self.layer_names, default=-1) + 1
+        """As stated, or else one more than the highest layer that is there."""
+        return self.stated_layers.count if self.stated_layers else max(self.layer_names, default=-1) + 1
+
+    @property
+    def doubt_about_layers(self) -> str | None:
+        """Why lost last layers would go unnoticed. `layer_types` has an entry for each layer, so it shows them."""
+        if not self.layer_names or self.stated_layers or self.config.get("layer_types"):
+            return None
+        return (
+            f"No config or run script states how many layers {self.folder.name} should have, so the "
+            f"{self.layer_count:,} that are here are taken for all. If the last ones were lost, the text will be "
+            "wrong. Pass the model's config as config=, or put axmodel_num in config.json."
+        )
 
     @property
     def missing_layers(self) -> list[int]:
@@ -139,15 +165,17 @@ class Layout:
                 "or more than one does. "
                 f"Checked: {some(places, 40)}. Compile the model with Pulsar2, or name the one folder that holds it."
             )
+        stated = self.stated_layers
         if missing := [numbered(str(self.template), layer) for layer in self.missing_layers]:
             raise NotFoundError(
                 f"{self.folder.name} lacks {len(missing)} of {plural(self.layer_count, 'layer')}: {some(missing)}. "
                 "Copy or compile them again."
+                + (f" The number is from {stated.where}; if it is wrong, pass another with config=." if stated else "")
             )
-        if extra := [name for layer, name in self.layer_names.items() if layer >= self.layer_count]:
+        if stated and (extra := [name for layer, name in self.layer_names.items() if layer >= stated.count]):
             raise FormatError(
-                f"The config states {plural(self.layer_count, 'layer')}, so {some(extra, 3)} would be left out. "
-                "Mend axmodel_num, or remove what is left from another build."
+                f"By {stated.where}, the model has {plural(stated.count, 'layer')}, so {some(extra, 3)} would be "
+                "left out. Mend axmodel_num, or remove what is left from another build."
             )
         self._refuse_earlier_build()
         return [File.inside(self.folder, name) for name in self.layer_names.values()]

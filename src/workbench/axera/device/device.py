@@ -24,7 +24,7 @@ from workbench.axera.prompts import Prompter
 from workbench.axera.tokenizer_check import own_prompter
 from workbench.axera.worker import wire
 from workbench.axera.worker.graphs import Array, Event
-from workbench.core.errors import ArgumentError, FormatError, NotFoundError, WorkbenchError
+from workbench.core.errors import ArgumentError, FormatError, NotFoundError, WorkbenchError, warn
 from workbench.core.progress import Progress
 from workbench.core.sources import ByteSource, FileSource
 from workbench.core.stored import StoredArray
@@ -206,6 +206,8 @@ class Device:
             prompter = own_prompter(layout, tables["embeddings"].shape[0])
         else:
             prompter = Prompter.find(layout.tokenizer_folder(), layout.config, tokenizer, layout.places)
+        if doubt := layout.doubt_about_layers:
+            warn(doubt)
         paths = self._placed([*models, *(table.source for table in tables.values())])
         request["models"] = [paths[source.name] for source in models]
         request["tables"] = {role: described[role] | {"path": paths[tables[role].source.name]} for role in tables}

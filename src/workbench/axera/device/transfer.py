@@ -150,6 +150,11 @@ class DeviceFolder(Folder):
     def __init__(self, link: Link, path: str) -> None:
         self._link, self.name = link, path
 
+    @property
+    def parent(self) -> "DeviceFolder | None":
+        above = posixpath.dirname(self.name.rstrip("/"))
+        return DeviceFolder(self._link, above) if above else None
+
     def entries(self) -> list[str]:
         return self._link.call("entries", path=self.name)["names"]
 

@@ -70,18 +70,15 @@ def geometry(model: CompiledModel) -> Geometry | None:
 def check(survey: Survey) -> list[Finding]:
     sound = {number: model for number, model in survey.layers.items() if number < survey.count and not model.is_damaged}
     found = [*_builds(survey), *_sizes(survey, sound), *_layers(survey, sound), *_files(survey), *_tokenizer(survey)]
-    return [*survey.findings, *found, *_config(survey)]
+    found += _config(survey)
+    return [*survey.findings, *found]
 
 
 def _config(survey: Survey) -> Iterator[Finding]:
     for error in survey.layout.unread_configs:
         yield Finding("warning", "config", f"A config beside a tokenizer was passed over. {error}")
-    if survey.layers and not (survey.stated(*settings.LAYER_KEYS) or survey.config.get("layer_types")):
-        message = (
-            f"No config states the number of layers, so the {survey.count} that are here are taken for all. If the "
-            "last ones were lost, the model loads and gives wrong text. To be sure, pass its config as config=."
-        )
-        yield Finding("note", "layers", message)
+    if doubt := survey.attempt("config", lambda: survey.layout.doubt_about_layers):
+        yield Finding("warning", "layers", doubt)
 
 
 def _outliers(values: Mapping[str, Hashable], severity: Severity, wording: str, advice: str) -> Iterator[Finding]:

@@ -92,10 +92,11 @@ def _require_same_model(survey: Survey, contents: Contents, title: str) -> None:
     if survey.post:
         vocabularies += shape_of(survey.post, "output")[-1:]
         widths += shape_of(survey.post, "input")[-1:]
+    stated = survey.attempt("config", lambda: survey.layout.stated_layers)
     in_folder = {
         "tokens_embed_num": vocabularies,
         "tokens_embed_size": widths,
-        "axmodel_num": [survey.stated(*settings.LAYER_KEYS)],
+        "axmodel_num": [stated.count if stated else None],
         DIGEST_KEY: [survey.config.get(DIGEST_KEY)],
     }
     for key, values in in_folder.items():
