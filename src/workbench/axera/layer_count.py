@@ -28,7 +28,7 @@ class Stated(NamedTuple):
     """The greater of two is the better evidence."""
 
     names_the_folder: bool  # otherwise it only has the layers' hidden size
-    count: int
+    layers: int
     where: str
 
 

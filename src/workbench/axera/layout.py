@@ -132,14 +132,14 @@ class Layout:
         with suppress(WorkbenchError):  # a fault in the table is reported where the table is needed
             if self.per_layer_size and (table := self.side_file("table")).shape[1] % self.per_layer_size == 0:
                 return Stated(True, table.shape[1] // self.per_layer_size, table.source.name)
-        places = [*self.places, *filter(None, [self.folder is self.root and self.root.parent])]
+        places = self.places if self.folder is not self.root else list(filter(None, [self.root, self.root.parent]))
         hidden = self._compiled_size(self._first_layer, "input")
         return stated_nearby(places, posixpath.basename(str(self.template)), hidden, max(self.layer_names) + 1)
 
     @property
     def layer_count(self) -> int:
         """As stated, or else one more than the highest layer that is there."""
-        return self.stated_layers.count if self.stated_layers else max(self.layer_names, default=-1) + 1
+        return self.stated_layers.layers if self.stated_layers else max(self.layer_names, default=-1) + 1
 
     @property
     def doubt_about_layers(self) -> str | None:
@@ -172,9 +172,9 @@ class Layout:
                 "Copy or compile them again."
                 + (f" The number is from {stated.where}; if it is wrong, pass another with config=." if stated else "")
             )
-        if stated and (extra := [name for layer, name in self.layer_names.items() if layer >= stated.count]):
+        if stated and (extra := [name for layer, name in self.layer_names.items() if layer >= stated.layers]):
             raise FormatError(
-                f"By {stated.where}, the model has {plural(stated.count, 'layer')}, so {some(extra, 3)} would be "
+                f"By {stated.where}, the model has {plural(stated.layers, 'layer')}, so {some(extra, 3)} would be "
                 "left out. Mend axmodel_num, or remove what is left from another build."
             )
         self._refuse_earlier_build()

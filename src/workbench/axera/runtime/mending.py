@@ -96,7 +96,7 @@ def _require_same_model(survey: Survey, contents: Contents, title: str) -> None:
     in_folder = {
         "tokens_embed_num": vocabularies,
         "tokens_embed_size": widths,
-        "axmodel_num": [stated.count if stated else None],
+        "axmodel_num": [stated.layers if stated else None],
         DIGEST_KEY: [survey.config.get(DIGEST_KEY)],
     }
     for key, values in in_folder.items():
