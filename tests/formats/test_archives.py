@@ -96,6 +96,19 @@ class TestOllama(FormatSuite):
         manifest = self.write(tmp_path, self.arrays(), ("template", "model", "projector"))
         assert "the manifest's projector" in messages(wb.open(manifest.parent))
 
+    def test_through_symbolic_links(self, tmp_path):
+        (models := tmp_path / "home" / "models").mkdir(parents=True)
+        manifest = self.write(models, self.arrays())
+        names = list(wb.open(manifest))
+        links = {"file": manifest, "again": "file", "tag": manifest.parent, "library": manifest.parents[1]}
+        for name, target in (links | {"relative": manifest.relative_to(tmp_path)}).items():
+            (tmp_path / name).symlink_to(target)
+        ways = ["file", "again", "relative", "tag", "tag/latest", "library/tiny/latest", manifest]
+        assert all(list(wb.open(tmp_path / way)) == names for way in ways)
+        (models / "manifests").rename(tmp_path / "another-disk")  # now the end of the links has no blobs beside it
+        (models / "manifests").symlink_to(tmp_path / "another-disk")
+        assert all(list(wb.open(tmp_path / way)) == names for way in ways)
+
     def test_what_cannot_be_followed(self, path, tmp_path):
         sound = path.read_text()
         for text, cause in [

@@ -1,17 +1,22 @@
 """An Ollama manifest, which stands for the GGUF file among its blobs."""
 
+import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
 
 from workbench.core.checkpoint import Checkpoint, Finding
 from workbench.core.errors import FormatError, NotFoundError
-from workbench.core.folders import read_json
+from workbench.core.folders import Folder, read_json
 from workbench.core.text import some
 from workbench.formats import files, registry, unknown
 from workbench.storage.files import File
+from workbench.storage.local import LocalFolder
 
 _LAYER = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _LEVELS = 4  # from models/manifests/host/namespace/name up to models
+_MOST_LINKS = 40  # as on Linux
 
 
 def recognise(file: File) -> bool:
@@ -26,15 +31,13 @@ def read(file: File) -> Checkpoint:
             f"{some(blobs) or 'of no known kind'}. Open the checkpoint that it was made from, or a tag in GGUF."
         )
     first, *others = blobs["model"]
-    root = file.folder
-    for _ in range(_LEVELS):
-        root = root and root.parent
-    if root is None or (source := root.find(f"blobs/{first}")) is None:
+    root = next((root for root in _roots(file) if root.find(f"blobs/{first}")), None)
+    if root is None:
         raise NotFoundError(
             f"{where} is an Ollama manifest, and its weights are in blobs/{first}, which is not beside the manifests "
             "folder. Open the manifest where Ollama keeps it, or that blob itself, or run `ollama pull`."
         )
-    parts = [File(source, first), *(File(root.source(f"blobs/{name}"), name) for name in others)]
+    parts = [File(root.source(f"blobs/{name}"), name) for name in blobs["model"]]
     for part in parts:
         if not registry.format_of(part, ("gguf",)):
             raise FormatError(unknown.explain(part))
@@ -44,6 +47,27 @@ def read(file: File) -> Checkpoint:
         for name in blobs.get(kind, ())
     ]
     return files.with_findings(files.open_files(parts) if others else files.open_part(parts[0]), notes)
+
+
+def _roots(file: File) -> Iterator[Folder]:
+    """Where Ollama's `models` folder may be: above the path as given, or above any link that it leads through."""
+    folders = [file.folder]
+    if isinstance(file.folder, LocalFolder):
+        folders += [LocalFolder(path.parent) for path in _followed(file.folder.path / file.name)]
+    for root in folders:
+        for _ in range(_LEVELS):
+            root = root and root.parent
+        if root:
+            yield root
+
+
+def _followed(path: Path) -> Iterator[Path]:
+    """The path after each of its links in turn, from the last part up. `manifests` itself may be a link elsewhere."""
+    for _ in range(_MOST_LINKS):
+        link = next((part for part in (path, *path.parents) if part.is_symlink()), None)
+        if link is None:
+            return
+        yield (path := Path(os.path.normpath(link.parent.resolve() / link.readlink() / path.relative_to(link))))
 
 
 def _blobs(file: File) -> dict[str, list[str]]:
