@@ -25,6 +25,7 @@ from workbench.storage.files import File
 
 # Written by Paddle 3.3, JAX 0.10 with Flax, Python 2.7, joblib 1.6 and stable-baselines3 2.9. Each NAME.expected.npz
 # has what that library read back. The settings of ppo.zip, which name local paths, were emptied.
+# caffe2.pkl is Python 2.7's, laid out as Detectron saves; detectron2.pkl is from detectron2's torchvision converter.
 WRITTEN = Path(__file__).with_name("pickles.tar.xz")
 
 
@@ -75,6 +76,17 @@ class TestObjectArray(FormatSuite):
 )
 def test_what_other_libraries_wrote(tmp_path, name):
     assert_as_its_library_reads(tmp_path, name)
+
+
+@pytest.mark.parametrize("name", ["caffe2.pkl", "detectron2.pkl"])
+def test_what_detectron2_reads(tmp_path, name):
+    store = assert_as_its_library_reads(tmp_path, name)
+    loaded = pickle.loads((tmp_path / name).read_bytes(), encoding="latin1")
+    assert store.metadata == {key: value for key, value in loaded.items() if not isinstance(value, dict)}
+
+
+def test_caffe2_s_momentum_is_no_parameter(tmp_path):
+    assert " 152 parameters" in repr(wb.open(written(tmp_path, "caffe2.pkl")))
 
 
 @pytest.mark.parametrize("protocol", range(6))

@@ -35,6 +35,7 @@ OPTIMISER = re.compile(
     r"(?<![^./])(?:\w+_)?(?:optim(?:i[sz]ers?)?(?:_\w+|\d+|[GD])?|opt_states?|param_groups)(?![^./])"
     r"|(?<![^./])state[./](?:\d+|\*)[./](?!weight$|bias$)[^./]+$"  # torch's layout, under any key
     r"|(?<![^./])(?:weight|bias)\.step$|(?<![^./])(?:kernel|bias|scale|embedding)/(?:mu|nu|trace)$"  # by parameter
+    r"|_[wbs]_momentum$"  # Caffe2's, of a weight, a bias or a scale
     rf"|(?<![^./])(?:{'|'.join(_OPTIMISER_SLOTS)})$"
     rf"|(?-i:/(?:{'|'.join(_TENSORFLOW_SLOTS)})(?:_\d|_\*)?$|(?<![^/])beta[12]_power(?:_\d+|_\*)?$)",
     re.I,

@@ -49,11 +49,17 @@ class Pairs(list[Any]):
 class OldText(str):
     """A Python 2 string, which may stand for bytes."""
 
-    __slots__ = ()
+    encoding = "utf-8"  # which gives those bytes back
 
 
 def old_text(data: bytes) -> OldText:
-    return OldText(data.decode(errors="surrogateescape"))
+    """UTF-8 as torch reads it, or else Latin-1, as detectron2 does."""
+    try:
+        return OldText(data.decode())
+    except UnicodeDecodeError:
+        text = OldText(data.decode("latin-1"))
+        text.encoding = "latin-1"
+        return text
 
 
 class Call(_Record):

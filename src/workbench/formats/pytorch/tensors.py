@@ -163,7 +163,7 @@ def bytes_of(value: Any) -> bytes:
     if type(value) is Call and value.path in ("_codecs.encode", "builtins.bytes", "__builtin__.bytes"):
         return value.args[0].encode("latin-1") if value.args else b""  # type: ignore[no-any-return]
     if type(value) is OldText:
-        return value.encode(errors="surrogateescape")
+        return value.encode(value.encoding)
     if type(value) is not bytes:
         raise TypeError("its data is not bytes")
     return value
