@@ -82,14 +82,24 @@ def tflite_model(tensors):
     def numbers(values, dtype):
         return builder.CreateNumpyVector(np.array(values, dtype))
 
-    def add(name, data, dtype, shape, scale=None, zero_point=(), axis=0, details=0, offset=0, external=0):
-        """With None for `data`, it shares the buffer of the tensor before."""
+    def add(name, data, dtype, shape, scale=None, zero_point=(), axis=0, details=0, offset=0, external=0, blocks=()):
+        """With None for `data`, it shares the buffer of the tensor before.
+
+        `blocks` has the index of the scales, that of the zero points, the block's size, and then any block shape.
+        """
         if offset:
             buffers.append(finished("Buffer", Offset=offset, Size=len(data)))
         elif data is not None:
             buffers.append(finished("Buffer", Data=builder.CreateByteVector(data)))
         quantisation = None
-        if scale is not None:
+        if blocks:
+            sides = numbers(blocks[3:], "i4")
+            builder.StartObject(4)
+            for slot, value in enumerate(blocks[:3]):
+                builder.PrependInt32Slot(slot, value, 0)
+            builder.PrependUOffsetTRelativeSlot(3, sides, 0)
+            quantisation = finished("QuantizationParameters", Details=builder.EndObject(), DetailsType=2)
+        elif scale is not None:
             terms = {"Scale": numbers(scale, "f4"), "ZeroPoint": numbers(zero_point, "i8")}
             quantisation = finished("QuantizationParameters", **terms, QuantizedDimension=axis, DetailsType=details)
         fields = {"Name": builder.CreateString(name), "Shape": numbers(shape, "i4"), "Quantization": quantisation}

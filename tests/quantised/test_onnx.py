@@ -1,5 +1,7 @@
 """Quantised ONNX models, against onnx's reference operators and against the float model."""
 
+import zipfile
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -126,6 +128,14 @@ def test_a_mask_is_no_weight(tmp_path):
     nodes = [node("Slice", "mask,x,x", "part"), node("Cast", "part", to=onnx.TensorProto.BOOL)]
     store, _ = opened(tmp_path, nodes, {"mask": np.ones((4, 4), "u1")})
     assert store.dequantize().transpose("mask")["mask"].dtype == "uint8"
+
+
+def test_a_model_in_an_archive_keeps_its_graph(tmp_path):
+    tensors = {"w_quantized": codes((6, 5)), "s": scales((5,)), "z": codes((5,))}
+    _, run = opened(tmp_path, [node("DequantizeLinear", ",".join(tensors))], tensors)
+    with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+        archive.write(tmp_path / "m.onnx", "net.onnx")
+    np.testing.assert_equal(wb.open(tmp_path / "m.zip").dequantize().to_numpy(), {"net.w": run()})
 
 
 def test_codes_stay_with_their_graph(tmp_path):

@@ -14,6 +14,7 @@ from workbench.core.text import some
 from workbench.formats import files, registry, unknown
 from workbench.formats.hdf5 import keras_index
 from workbench.formats.model_folder import SIDE_FILE, WEIGHT_SUFFIXES
+from workbench.formats.onnx.quantisation import Quantisation
 from workbench.formats.pytorch import distributed
 from workbench.storage import archives, zips
 from workbench.storage.archives import ArchiveFolder
@@ -68,7 +69,9 @@ def read(file: File) -> Checkpoint:
         raise FormatError(unknown.why_no_checkpoint(folder.name, [*folder.members, *folder.passed_over], folder.damage))
 
     prefixes = _prefixes(parts)
-    joined = files.join([_under(prefixes[name], name, part, file) for name, part in parts.items()], {})
+    prefixed = [_under(prefixes[name], name, part, file) for name, part in parts.items()]
+    joined = files.join(prefixed, {})
+    graphs = [part.extra for part in prefixed if isinstance(part.extra, Quantisation)]
     findings: list[Finding] = [Gap("error", name, str(error)) for name, error in failed.items()]
     if folder.damage:
         message = f"{folder.damage} Members past that point cannot be listed. Download or copy it again."
@@ -81,7 +84,12 @@ def read(file: File) -> Checkpoint:
     if others := [name for name in folder.members if name not in used and name not in failed and name not in parts]:
         findings.append(Finding("note", file.name, f"Left out, as members with no tensors: {some(others, 8)}."))
     return Checkpoint(
-        joined.listing, "archive", joined.metadata, findings=(*findings, *joined.findings), absent=joined.absent
+        joined.listing,
+        "archive",
+        joined.metadata,
+        findings=(*findings, *joined.findings),
+        absent=joined.absent,
+        extra=Quantisation.join(graphs) if graphs else None,
     )
 
 
@@ -142,10 +150,14 @@ def _under(prefix: str, member: str, part: Checkpoint, archive: File) -> Checkpo
     listing, parent = part.listing, posixpath.join(archive.name, posixpath.dirname(member), "")
     is_lone = listing.names.tolist() == [PurePosixPath(member).stem]  # a bare array is named after its file already
     start = f"{prefix}." if prefix else ""
-    names = [prefix] if is_lone else [start + name for name in listing.names.tolist()]
+
+    def rename(name: str) -> str:
+        return prefix if is_lone else start + name
+
     return replace(
         part,
-        listing=replace(listing.renamed(names), files=parent + listing.files),
+        listing=replace(listing.renamed(list(map(rename, listing.names.tolist()))), files=parent + listing.files),
+        extra=part.extra.renamed(rename) if isinstance(part.extra, Quantisation) else None,
         metadata={start + key: value for key, value in part.metadata.items()},
         findings=tuple(
             found._replace(subject=start + found.subject if found.subject in listing else parent + found.subject)

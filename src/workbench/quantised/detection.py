@@ -19,7 +19,7 @@ from workbench.core.text import printable, some
 from workbench.core.tiles import Shape
 from workbench.core.types import Array
 from workbench.formats.onnx.quantisation import Quantisation
-from workbench.formats.tensorflow.lite import SCALE as TFLITE_SCALE
+from workbench.formats.tensorflow import lite
 from workbench.quantised import bitsandbytes, comfy, compressed_tensors, fp4, fp8, gptq, mlx, onnx, tflite
 from workbench.quantised.module import ACTIVATION_ENDINGS, Layout, Module
 from workbench.quantised.packing import ModuleGroup, Packing, incomplete_modules
@@ -30,7 +30,7 @@ LAYOUTS = tuple(
 )
 METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "gptq", "awq", "bitsandbytes", "mxfp4", "compressed-tensors", "modelopt")
 # Every scheme has a tensor of one of these dtypes.
-_CODE_DTYPES = frozenset({"uint8", "int8", "int32", "uint32", "float4_e2m1fn", *fp8.FP8})
+_CODE_DTYPES = frozenset({"int4", "uint4", "uint8", "int8", "int32", "uint32", "float4_e2m1fn", *fp8.FP8})
 _UNKNOWN_CODE_DTYPES = _CODE_DTYPES | {"int16", "uint16"}
 _ALWAYS_CODES = ("qweight", "weight_packed")
 _LIKELY_CODES = ("weight", "kernel", "W_q", "_data", "codes")  # the last three are HQQ's, Quanto's and AQLM's
@@ -90,7 +90,6 @@ class _Search:
         self.torch_metadata = checkpoint.metadata if checkpoint.format == "pytorch" else {}
         self.remote = bool(checkpoint.folder and checkpoint.folder.remote)
         self.graph = checkpoint.extra if isinstance(checkpoint.extra, Quantisation) else None
-        self.is_tflite = checkpoint.format == "tflite"
         self.absent = (checkpoint.selected_from or checkpoint).absent
         self.claims: list[tuple[list[str], Array]] = []
         self.schemes: Counter[str] = Counter()
@@ -177,7 +176,7 @@ class _Search:
         rows, found = self.listing.rows, []
         for tensor in graph.tensors:
             if tensor.codes in rows:
-                layout = tflite.layout_of(tensor) if self.is_tflite else onnx.layout_of(tensor, self.listing)
+                layout = tflite.layout_of(tensor) if tensor.is_tflite else onnx.layout_of(tensor, self.listing)
                 names = layout.codes, layout.marker, *layout.others
                 found.append(self._claim_and_describe(layout, [""], np.array([[rows.get(name, -1)] for name in names])))
         self.claimed[[rows[name] for name in graph.activation_parameters if name in rows]] = True
@@ -267,7 +266,7 @@ class _Search:
                 why = "only its ONNX graph says how. Open the .onnx file, and call dequantize() before saving"
                 self.problems.append(refusal(name, why))
                 return
-            if name + TFLITE_SCALE in listing:
+            if name + lite.SCALE in listing or (dtype.name in ("int4", "int8") and name + lite.BLOCK_SCALES in listing):
                 self.schemes["TFLite"] += 1
                 why = "only its TFLite file says how. Open that, and call dequantize() before saving"
                 self.problems.append(refusal(name, why))

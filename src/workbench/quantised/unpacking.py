@@ -72,8 +72,8 @@ def _with_weights(listing: Listing, packing: Packing) -> Listing:
     decoded = listing.with_arrays(weights)
     for found in packing.found:
         for members in found.members.T if found.layout.keeps_ties else ():
-            ties = tuple(listing.ties[members])
-            decoded.ties[members[0]] = None if None in ties else ties
+            ties = tuple(row if listing.ties[row] is None else listing.ties[row] for row in members.tolist())
+            decoded.ties[members[0]] = None if listing.ties[members[0]] is None else ties  # scales may be one row
     return replace(decoded, names=names).take(np.flatnonzero(~packing.is_auxiliary))
 
 

@@ -1,7 +1,7 @@
 """Which of an ONNX model's tensors are quantised. Only the graph says so: the operators that read them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from workbench.core.listing import Listing
@@ -27,11 +27,28 @@ class QuantisedTensor(NamedTuple):
     bits: int = 0  # for MatMulNBits, with the weight's (K, N) in `shape`
     shape: tuple[int, ...] = ()
     problem: str = ""
+    is_tflite: bool = False
+
+    def renamed(self, rename: Callable[[str], str]) -> "QuantisedTensor":
+        codes, scale, zero_point, input_scale = (
+            name and rename(name) for name in (self.codes, self.scale, self.zero_point, self.input_scale)
+        )
+        return self._replace(codes=codes, scale=scale, zero_point=zero_point, input_scale=input_scale)
 
 
 class Quantisation(NamedTuple):
     tensors: list[QuantisedTensor]
     activation_parameters: list[str]  # the scales and zero points of values that exist only at run time
+
+    def renamed(self, rename: Callable[[str], str]) -> "Quantisation":
+        tensors = [tensor.renamed(rename) for tensor in self.tensors]
+        return Quantisation(tensors, list(map(rename, self.activation_parameters)))
+
+    @classmethod
+    def join(cls, parts: Sequence["Quantisation"]) -> "Quantisation":
+        """Of models whose names differ."""
+        tensors = [tensor for part in parts for tensor in part.tensors]
+        return cls(tensors, [name for part in parts for name in part.activation_parameters])
 
 
 class _Node(NamedTuple):

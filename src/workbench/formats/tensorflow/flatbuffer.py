@@ -61,7 +61,7 @@ class Vector(NamedTuple):
         return values
 
 
-class _Table:
+class Table:
     """The methods of `flatbuffers.table.Table` that generated code calls, with the names that it calls them by."""
 
     def __init__(self, pages: Pages, position: int) -> None:
@@ -72,9 +72,13 @@ class _Table:
     def Offset(self, slot: int) -> int:
         return self.Bytes.number(self._vtable + slot, 2) if slot < self._vtable_size else 0
 
-    def unsigned(self, slot: int) -> int:
+    def integer(self, slot: int) -> int:
         """A 32-bit field that the generated class does not know."""
-        return self.Bytes.number(self.Pos + field) if (field := self.Offset(slot)) else 0
+        return self.Bytes.number(self.Pos + field, signed=True) if (field := self.Offset(slot)) else 0
+
+    def child(self, slot: int) -> "Table | None":
+        """The table that a field points to, such as a member of a union."""
+        return Table(self.Bytes, self.Indirect(self.Pos + field)) if (field := self.Offset(slot)) else None
 
     def Get(self, flags: Any, offset: int) -> Any:
         return flags.py_type(flags.packer_type.unpack(self.Bytes.read(offset, flags.bytewidth))[0])
@@ -101,7 +105,7 @@ class _Table:
 def lazy(generated: Any) -> Any:
     """An object that a generated accessor gave, or None. Its `...AsNumpy()` then gives a `Vector`, or 0 if absent."""
     if generated is not None:
-        generated._tab = _Table(generated._tab.Bytes, generated._tab.Pos)
+        generated._tab = Table(generated._tab.Bytes, generated._tab.Pos)
     return generated
 
 

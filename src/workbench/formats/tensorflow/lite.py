@@ -11,17 +11,22 @@ from workbench.core.dtypes import DType
 from workbench.core.errors import require
 from workbench.core.stored import StoredArray
 from workbench.core.tiles import Shape
+from workbench.core.types import Array
 from workbench.formats.onnx.quantisation import Quantisation, QuantisedTensor
 from workbench.formats.rows import Rows, lost_finding, why_truncated
 from workbench.formats.tensorflow import flatbuffer
-from workbench.formats.tensorflow.flatbuffer import Pages, Vector, lazy
+from workbench.formats.tensorflow.flatbuffer import Pages, Table, Vector, lazy
+from workbench.formats.tensorflow.sparse import sparse_array
 from workbench.storage.files import File
 
 SCALE, ZERO_POINT = ".quantization.scale", ".quantization.zero_point"  # what a tensor's name gains for each
+BLOCK_SCALES = "_scales"  # what ai-edge-quantizer adds to it for blockwise scales
 # What LiteRT's schema has gained since that of the tflite package.
 _NEWER_TYPES = {19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2"}
 _EXTERNAL_BUFFER_SLOT = 24  # in a Tensor's table
-_QUANTISATION_DETAILS = {1: "custom", 2: "blockwise", 3: "along several axes"}
+_DETAILS_SLOT, _BLOCKWISE = 14, 2  # in QuantizationParameters, and the kind of those details
+_SCALES_SLOT, _ZERO_POINTS_SLOT, _BLOCK_SIZE_SLOT, _BLOCK_SHAPE_SLOT = 4, 6, 8, 10  # in BlockwiseQuantization
+_OTHER_DETAILS = {1: "custom", 3: "along several axes"}
 
 
 def recognise(file: File) -> bool:
@@ -42,6 +47,8 @@ class _Encoding(NamedTuple):
     terms: Mapping[str, Vector] = {}  # its scales and any zero points, by the ending of their names
     axis: int = 0
     problem: str = ""
+    block_size: int = 0  # with blocks, the scales are a tensor of their own
+    scale_index: int = -1  # of that tensor, in the subgraph
 
 
 class _Reader:
@@ -51,18 +58,21 @@ class _Reader:
         self.model = flatbuffer.root(tflite.Model, self.pages)
         known = {number: name.lower() for name, number in vars(tflite.TensorType).items() if name.isupper()}
         self.type_names = _NEWER_TYPES | known
-        self.quantised: list[tuple[int, _Encoding]] = []  # each with the row of its codes
+        self.quantised: dict[int, _Encoding] = {}  # by the row of the codes
+        self.scale_rows: dict[int, int | None] = {}  # of blockwise scales, likewise
         self.truncated: list[str] = []
         self.findings: list[Finding] = []
-        self._listed: set[Hashable] = set()
+        self._listed: dict[Hashable, int] = {}
 
     def checkpoint(self) -> Checkpoint:
         model = self.model
         metadata: dict[str, Any] = {"version": model.Version(), "description": _text(model.Description())}
         for number in range(model.SubgraphsLength()):
             graph = lazy(model.Subgraphs(number))
-            for index in range(graph.TensorsLength()):
-                self._add(lazy(graph.Tensors(index)), f"tensor_{index}")
+            rows = {index: self._add(graph, index) for index in range(graph.TensorsLength())}
+            for row in rows.values():
+                if row in self.quantised and (encoding := self.quantised[row]).block_size:
+                    self.scale_rows.setdefault(row, rows.get(encoding.scale_index))
             if number == 0:
                 metadata["inputs"] = self._describe(graph, graph.InputsAsNumpy())
                 metadata["outputs"] = self._describe(graph, graph.OutputsAsNumpy())
@@ -70,12 +80,19 @@ class _Reader:
         if self.truncated:
             cause = f"The file is truncated: it ends after {self.file.source.size:,} bytes."
             self.findings.append(lost_finding(self.file, cause, self.truncated, len(listing)))
-        names, tensors = listing.names, []
-        for row, encoding in self.quantised:  # names are final only now, since they may repeat
-            codes, scale, zero_point, *_ = *names[row : row + 1 + len(encoding.terms)], "", ""
-            tensors.append(QuantisedTensor(codes, scale, zero_point, encoding.axis, problem=encoding.problem))
+        tensors = [self._named(row, listing.names) for row in self.quantised]
         extra = Quantisation(tensors, []) if tensors else None
         return Checkpoint(listing, "tflite", metadata, findings=(*self.findings, *notes), extra=extra)
+
+    def _named(self, row: int, names: Array) -> QuantisedTensor:
+        """Names are final only once all are listed, since they may repeat."""
+        terms, axis, problem, block_size, _ = self.quantised[row]
+        codes, scale, zero_point, *_ = *names[row : row + 1 + len(terms)], "", ""
+        if (scale_row := self.scale_rows.get(row)) is not None and scale_row not in self.quantised:
+            scale = names[scale_row]
+        elif block_size:
+            problem = "its blockwise scales are not stored in the file as plain numbers"
+        return QuantisedTensor(codes, scale, zero_point, axis, block_size, problem=problem, is_tflite=True)
 
     def _numbers(self, vector: Vector | int) -> list[Any]:
         return vector.read(self.pages) if isinstance(vector, Vector) else []
@@ -102,48 +119,76 @@ class _Reader:
         data = buffer.DataAsNumpy()
         return (data.offset, data.length) if data else (0, 0)
 
-    def _add(self, tensor: Any, default_name: str) -> None:
+    def _add(self, graph: Any, index: int) -> int | None:
+        """The tensor's row, if it has one."""
+        tensor, row = lazy(graph.Tensors(index)), len(self.rows)
         offset, size = self._place(tensor)
-        is_external = not size and tensor._tab.unsigned(_EXTERNAL_BUFFER_SLOT)
+        is_external = not size and tensor._tab.integer(_EXTERNAL_BUFFER_SLOT)
         if not size and not is_external:  # its values exist only at run time
-            return
-        name, shape, dtype = _text(tensor.Name()) or default_name, self._shape(tensor), self._dtype(tensor)
+            return None
+        name, shape, dtype = _text(tensor.Name()) or f"tensor_{index}", self._shape(tensor), self._dtype(tensor)
         if is_external:
             why = "its values are in an external buffer, which is not read; open the checkpoint that it was made from"
             self.rows.add(name, UnreadableArray(tuple(map(abs, shape)), dtype, why))
-            return
-        encoding = self._encoding(lazy(tensor.Quantization()), dtype, len(shape))
+            return row
+        encoding = self._encoding(graph, lazy(tensor.Quantization()), dtype, len(shape))
         terms = tuple(self.pages.read(term.offset, term.nbytes) for term in encoding.terms.values())
-        identity = (offset, shape, dtype.name, encoding.axis, encoding.problem, terms)
-        if (name, identity) in self._listed:  # subgraphs share their weights
-            return
-        self._listed.add((name, identity))
-        if encoding.terms or encoding.problem:
-            self.quantised.append((len(self.rows), encoding))
-        self.rows.add(name, self._array(name, tensor, offset, size))
+        blocks = encoding.block_size and (encoding.block_size, self._place(lazy(graph.Tensors(encoding.scale_index))))
+        sparsity = lazy(tensor.Sparsity())
+        pattern = sparsity and sparsity._tab.Pos  # equal kept values may share a buffer, and lie in other places
+        identity = (offset, shape, dtype.name, encoding.axis, encoding.problem, terms, blocks, pattern)
+        if (listed := self._listed.setdefault((name, identity), row)) != row:  # subgraphs share their weights
+            return listed
+        if encoding != _Encoding():
+            self.quantised[row] = encoding
+        self.rows.add(name, self._array(name, tensor, sparsity, offset, size))
         self.rows.tie(identity)
         for ending, term in encoding.terms.items():
             kind = dtypes.from_numpy(term.kind)
             self.rows.add_stored(name + ending, (term.length,), kind, self.file.source, term.offset)
             self.rows.tie((identity, ending))
+        return row
 
-    def _encoding(self, quantisation: Any, dtype: DType, rank: int) -> _Encoding:
+    def _encoding(self, graph: Any, quantisation: Any, dtype: DType, rank: int) -> _Encoding:
         if quantisation is None or (dtype.kind != "int" and dtype.bits != 8):
             return _Encoding()
-        if details := quantisation.DetailsType():
-            kind = _QUANTISATION_DETAILS.get(details, "of a new kind")
-            return _Encoding(problem=f"its quantisation is {kind}, and only one scale a tensor or channel is decoded")
+        problem = "" if dtype.kind == "int" else f"it is {dtype} with scales, and only integer codes are decoded"
+        if (details := quantisation.DetailsType()) == _BLOCKWISE:
+            return (
+                _Encoding(problem=problem) if problem else self._blocks(graph, quantisation._tab.child(_DETAILS_SLOT))
+            )
+        if details:
+            kind = _OTHER_DETAILS.get(details, "of a new kind")
+            return _Encoding(problem=f"its quantisation is {kind}, which is not decoded")
         stated = {SCALE: quantisation.ScaleAsNumpy(), ZERO_POINT: quantisation.ZeroPointAsNumpy()}
         terms = {ending: term for ending, term in stated.items() if isinstance(term, Vector) and term.length}
         if SCALE not in terms:
             return _Encoding()
-        problem = "" if dtype.kind == "int" else f"it is {dtype} with scales, and only integer codes are decoded"
         return _Encoding(terms, quantisation.QuantizedDimension() if rank > 1 else 0, problem)
 
-    def _array(self, name: str, tensor: Any, offset: int, size: int) -> LazyArray:
+    def _blocks(self, graph: Any, details: Table | None) -> _Encoding:
+        """Blocks run along the last axis, whatever `quantized_dimension` says: the quantiser writes 0 there."""
+
+        def refused(how: str) -> _Encoding:
+            return _Encoding(problem=f"its quantisation is blockwise with {how}, which is not decoded")
+
+        if details is None or (block_size := details.integer(_BLOCK_SIZE_SLOT)) < 1:
+            return refused("no block size")
+        if (field := details.Offset(_BLOCK_SHAPE_SLOT)) and details.VectorLen(field):
+            return refused("a block_shape")
+        scales, zero_points = details.integer(_SCALES_SLOT), details.integer(_ZERO_POINTS_SLOT)
+        if not 0 <= scales < graph.TensorsLength():
+            return refused("no scales")
+        # No zero points is -1, but ai-edge-quantizer 0.3 leaves the default of 0, which is some unrelated tensor.
+        first, grid = lazy(graph.Tensors(0)), self._shape(lazy(graph.Tensors(scales)))
+        could_be_first = scales and self._place(first)[1] and self._shape(first) == grid
+        if zero_points > 0 or (zero_points == 0 and could_be_first):
+            return refused("zero points")
+        return _Encoding(axis=-1, block_size=block_size, scale_index=scales)
+
+    def _array(self, name: str, tensor: Any, sparsity: Any, offset: int, size: int) -> LazyArray:
         shape, dtype = self._shape(tensor), self._dtype(tensor)
-        is_sparse = tensor.Sparsity() is not None
-        fits = is_sparse or dtype.why_unreadable or size >= dtype.nbytes(prod(shape))
+        fits = sparsity or dtype.why_unreadable or size >= dtype.nbytes(prod(shape))
         if size < 0 or min(shape, default=0) < 0 or not fits:
             why = "its buffer does not fit its shape; convert or download the model again"
             self.findings.append(Finding("error", name, f"Its values cannot be read: {why}."))
@@ -151,7 +196,9 @@ class _Reader:
         if offset + size > self.file.source.size:
             self.truncated.append(name)
             return UnreadableArray(shape, dtype, why_truncated(self.file))
-        if is_sparse:
-            why = "it is stored sparse, which is not read; convert the model without Optimize.EXPERIMENTAL_SPARSITY"
-            return UnreadableArray(shape, dtype, why)
+        if sparsity and not dtype.why_unreadable:
+            kept = StoredArray(self.file.source, offset, (size // dtype.block_bytes,), dtype)
+            why = "it is sparse in a form that is not read; convert the model without Optimize.EXPERIMENTAL_SPARSITY"
+            dense = sparse_array(self.pages, sparsity, kept, shape) if dtype.block_values == 1 else None
+            return dense or UnreadableArray(shape, dtype, why)
         return StoredArray(self.file.source, offset, shape, dtype)
