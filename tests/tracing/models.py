@@ -135,3 +135,29 @@ def token_ids(seed=0):
 
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+
+
+# Each uses two ids on a tensor of 2 x 3 x 5.
+INDEXING = {
+    "embedding": lambda x, ids: F.embedding(ids, x[0]),
+    "embedding, table first": lambda x, ids: torch.embedding(x[0], ids),
+    "embedding_bag": lambda x, ids: F.embedding_bag(ids[None], x[0]),
+    "cross_entropy": lambda x, ids: F.cross_entropy(x[:, 0], ids),
+    "nll_loss": lambda x, ids: F.nll_loss(x[:, 0], ids, ignore_index=6),
+    "one_hot": lambda x, ids: F.one_hot(ids, 4),
+    "index_select": lambda x, ids: x.index_select(-1, ids),
+    "index_add_": lambda x, ids: x.clone().index_add_(1, ids, x[:, :2]),
+    "index_copy": lambda x, ids: x.index_copy(1, ids, x[:, :2]),
+    "index_fill": lambda x, ids: x.index_fill(1, ids, 0),
+    "gather": lambda x, ids: torch.gather(input=x, dim=2, index=ids[None, None]),
+    "scatter_": lambda x, ids: x.clone().scatter_(1, ids[None, None], 2.0),
+    "scatter_add": lambda x, ids: x.scatter_add(1, ids[None, None], x),
+    "scatter_reduce": lambda x, ids: x.scatter_reduce(2, ids[None, None], x, "amax"),
+    "index_put": lambda x, ids: x.index_put((ids.abs() % 2, ids), x[0, 0]),
+    "x[ids]": lambda x, ids: x[ids],
+    "x[..., ids]": lambda x, ids: x[..., ids],
+    "x[None, 0, ids]": lambda x, ids: x[None, 0, ids],
+    "x[mask, ids]": lambda x, ids: x[torch.eye(2, 3, dtype=torch.bool), ids],
+    "x[:, list]": lambda x, ids: x[:, ids.tolist()],
+    "x[:, ids] = 0": lambda x, ids: x.clone().__setitem__((slice(None), ids), 0),
+}

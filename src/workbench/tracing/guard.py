@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from workbench.tracing.indices import CheckedOnGpus
 from workbench.tracing.inputs import has_values, tensors_in
 
 _IN_PLACE_OPERATORS = frozenset(
@@ -40,6 +41,8 @@ def left_as_found(*models: Any) -> Iterator[None]:
         stack.callback(_restore, attributes, states, values)
         if "torch._dynamo" in sys.modules:  # it is slow to import, and nothing is compiled without it
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if torch.cuda.is_initialized():
+            stack.enter_context(CheckedOnGpus())
         stack.enter_context(values)
         yield
 

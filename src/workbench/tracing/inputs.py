@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +67,10 @@ class _CopyWithoutGraph(TorchFunctionMode):
         if func is torch.Tensor.__deepcopy__:
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
+
+
+def argument(args: Sequence[Any], kwargs: Mapping[str, Any], position: int, name: str, default: Any = None) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name, default)
 
 
 def tensors_in(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:

@@ -10,7 +10,8 @@ import torch
 from workbench.core.text import plural, shape_text
 from workbench.core.tiles import Shape
 from workbench.tracing.advice import BROADCASTING, for_channels, for_channels_last
-from workbench.tracing.inputs import has_values
+from workbench.tracing.indices import Lookup
+from workbench.tracing.inputs import argument
 from workbench.tracing.origins import Origins, Raised, dtype_name, flattened, shape_of
 from workbench.tracing.provenance import flattened_from, product_text, source_text, width_text
 
@@ -40,8 +41,7 @@ class Scene(NamedTuple):
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         assert self.raised
-        args, kwargs = self.raised.args, self.raised.kwargs
-        return args[position] if position < len(args) else kwargs.get(name, default)
+        return argument(self.raised.args, self.raised.kwargs, position, name, default)
 
     @property
     def step(self) -> str:
@@ -242,20 +242,12 @@ def _elementwise(scene: Scene, message: str) -> Mistake | None:
     return _broadcast(scene, scene.tensors)
 
 
-def _outside(ids: Any, count: int, ignored: int | None = None) -> int | None:
-    """An index that a table of `count` rows lacks. After such an error, a GPU gives no values."""
-    if not has_values(ids) or not ids.is_cpu or ids.is_floating_point():
-        return None
-    ids = ids.flatten() if ignored is None else ids[ids != ignored]
-    return next((int(index) for index in (ids.max(), ids.min()) if not 0 <= index < count), None) if len(ids) else None
-
-
 def _embedding(scene: Scene, message: str) -> Mistake | None:
     ids, table = scene.tensors[:2]
     if ids.is_floating_point():
         explanation = f"{scene.layer} takes integer ids and got {dtype_name(ids)}, from {scene.source(ids)}."
         return Mistake("dtypes differ", explanation, "Pass the ids as integers: ids.long().")
-    if (index := _outside(ids, len(table))) is None:
+    if (index := Lookup(ids, len(table)).outside()) is None:
         return None
     explanation = f"{scene.layer} has {len(table)} rows and was asked for row {index}, in {scene.described(ids)}."
     advice = f"Ids run from 0 to {len(table) - 1}. Use the model's own tokenizer, or give the table more rows."
@@ -269,7 +261,7 @@ def _classes(scene: Scene, message: str) -> Mistake | None:
     count = scores.shape[min(1, scores.ndim - 1)]
     if "out of bounds" not in message:
         return None
-    if (index := _outside(targets, count, scene.argument(4, "ignore_index", -100))) is None:
+    if (index := Lookup(targets, count, ignored=scene.argument(4, "ignore_index", -100)).outside()) is None:
         return None
     explanation = f"{scene.step} got scores for {count} classes, in {scene.described(scores)}, and the label {index}."
     return Mistake("label past the classes", explanation, f"Labels run from 0 to {count - 1}. Check the head's size.")

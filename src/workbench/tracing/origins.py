@@ -10,13 +10,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from workbench.core.tiles import Shape
+from workbench.tracing import tf32
 from workbench.tracing.guard import is_in_place
 from workbench.tracing.inputs import has_values
 from workbench.tracing.precision import TF32, coarser
 
 _MOST_SOURCES = 32  # the latest ones; a long loop that adds into one tensor would otherwise gather them all
 _ENDS_A_MASK = frozenset({"softmax", "exp", "sigmoid", "scaled_dot_product_attention", "multi_head_attention_forward"})
-_CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 
 
 @dataclass(slots=True)
@@ -102,10 +102,8 @@ class Origins(TorchFunctionMode):
         if tensor.dtype not in self._dtypes:
             self._dtypes.add(tensor.dtype)
             self.precision = coarser(self.precision, dtype_name(tensor))
-        if tensor.is_cuda and tensor.dtype == torch.float32:
-            backend = torch.backends.cudnn.conv if operation in _CONVOLUTIONS else torch.backends.cuda.matmul
-            if backend.fp32_precision == TF32:
-                self.precision = coarser(self.precision, TF32)
+        if tensor.is_cuda and tensor.dtype == torch.float32 and tf32.may_be_used(operation, tensor.device):
+            self.precision = coarser(self.precision, TF32)
 
 
 def is_bare_mask(tensor: Any) -> bool:

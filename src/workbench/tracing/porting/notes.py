@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from workbench.tracing.inputs import argument
+
 
 class Topic(StrEnum):
     EPSILON = "epsilon"
@@ -27,10 +29,6 @@ _ACTIVATIONS = frozenset(
 _EPSILON_AT = {"layer_norm": 4, "rms_norm": 3, "group_norm": 4, "batch_norm": 7, "instance_norm": 7}
 _LARGEST_EPSILON = 2e-3
 _CONVOLUTION = ("stride", "padding", "dilation", "groups")
-
-
-def argument(args: Sequence[Any], kwargs: Mapping[str, Any], position: int, name: str, default: Any = None) -> Any:
-    return args[position] if position < len(args) else kwargs.get(name, default)
 
 
 def _numbers(values: Sequence[Any]) -> list[float]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from workbench.core.errors import ArgumentError
+from workbench.tracing import tf32
 from workbench.tracing.guard import left_as_found, own_tensors
 from workbench.tracing.inputs import Arguments, has_values, tensors_in
 
@@ -64,13 +65,15 @@ class Model:
 
     @contextmanager
     def _holding(self, values: Mapping[str, Any]) -> Iterator[None]:
-        """The model in evaluation mode, with these values for its own. Half precision would hide a fault."""
+        """The model in evaluation mode, with these values for its own. Half precision or TF32 would hide a fault."""
         is_inference = any(tensor.is_inference() for tensor in self.tensors.values())
         with (
             torch.inference_mode(is_inference),  # as the model was made, whatever mode the caller is in
             left_as_found(self.module),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+            tf32.turned_off(),
         ):
             with torch._C.DisableTorchFunction():
                 for name, value in values.items():

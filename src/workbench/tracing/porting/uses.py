@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from workbench.core.tiles import Shape
 from workbench.tracing.fingerprints import Fingerprint, fingerprint
-from workbench.tracing.porting.notes import Note, argument
+from workbench.tracing.inputs import argument
+from workbench.tracing.porting.notes import Note
 
 PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "baddbmm", "einsum"})
 

@@ -10,8 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from workbench.tracing.guard import is_in_place
-from workbench.tracing.inputs import tensors_in
-from workbench.tracing.porting.notes import Note, argument, notes_on, soft_cap
+from workbench.tracing.inputs import argument, tensors_in
+from workbench.tracing.porting.notes import Note, notes_on, soft_cap
 from workbench.tracing.porting.uses import (
     PRODUCTS,
     Attention,
