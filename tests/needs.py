@@ -16,6 +16,11 @@ def package(name):
     return pytest.importorskip(name, reason=f"needs the {name} package")
 
 
+def cuda():
+    if not package("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
 def sample(relative=""):
     if not SAMPLES.is_dir():
         pytest.skip(NO_SAMPLES)

@@ -42,7 +42,7 @@ class OwnBlock(nn.Module):
         q, k, v = (made[name].unflatten(-1, (self.heads, -1)).transpose(1, 2) for name in ("queries", "keys", "values"))
         if self.clip:
             v = v.clamp(-self.clip, self.clip)
-        visible = torch.ones(length, length, dtype=torch.bool).tril().triu(-self.window)
+        visible = torch.ones(length, length, dtype=torch.bool, device=x.device).tril().triu(-self.window)
         weights = (q @ k.mT * self.scale).masked_fill(~visible, -torch.inf).softmax(-1)
         x = x + self.mix((weights @ v).transpose(1, 2).flatten(2))
         return x + self.branch * self.shrink(self.act(self.grow(self.between(x))))
@@ -73,8 +73,8 @@ class RootMeanSquare(nn.Module):
 
 def rotate_neighbours(x, theta):
     """RoPE as Meta writes it, on (batch, tokens, heads, size): each two neighbours are one complex number."""
-    speeds = theta ** -(torch.arange(0, x.shape[-1], 2) / x.shape[-1])
-    angles = torch.outer(torch.arange(x.shape[1]), speeds)[:, None]
+    speeds = theta ** -(torch.arange(0, x.shape[-1], 2, device=x.device) / x.shape[-1])
+    angles = torch.outer(torch.arange(x.shape[1], device=x.device), speeds)[:, None]
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)).contiguous())
     return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(3).type_as(x)
 

@@ -3,14 +3,16 @@ import pytest
 from tests import needs
 from workbench.core import gpu
 
+LITTLE_ROOM = 1 << 20  # to work in, so that small tensors are cut into blocks
+
 
 @pytest.fixture
 def gpus(monkeypatch):
-    """Two pretended GPUs, with so little room to work in that small tensors are cut into blocks."""
+    """Two pretended GPUs."""
     torch = needs.package("torch")
     from tests.gpu.pretend import Gpus
 
-    monkeypatch.setattr(gpu, "WORK_BYTES", 1 << 20)
+    monkeypatch.setattr(gpu, "WORK_BYTES", LITTLE_ROOM)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     with Gpus() as pretended:
         gpu._has_float64.cache_clear()
@@ -18,3 +20,14 @@ def gpus(monkeypatch):
         pretended.reset()
         yield pretended
     gpu._has_float64.cache_clear()
+
+
+@pytest.fixture(params=["pretended", pytest.param("real", marks=pytest.mark.cuda)])
+def card(request, monkeypatch):
+    """One GPU: a pretended one, and with `-m cuda` a real one."""
+    if request.param == "pretended":
+        return request.getfixturevalue("gpus")
+    from tests.gpu.real import Card
+
+    monkeypatch.setattr(gpu, "WORK_BYTES", LITTLE_ROOM)
+    return Card(monkeypatch)

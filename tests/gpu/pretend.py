@@ -7,6 +7,7 @@ array are errors. The arithmetic is the CPU's.
 import weakref
 
 from tests import needs
+from workbench.core import gpu
 
 torch = needs.package("torch")
 
@@ -58,6 +59,10 @@ class Gpus(torch.overrides.TorchFunctionMode):
     def reset(self):
         self.launches = self.waits = self.to_host = self.largest_upload = self.peak = 0
         self._held_before = self.held
+
+    def assert_cost(self, to_host, waits=None):
+        assert self.to_host < to_host and self.peak < 1.01 * gpu.WORK_BYTES
+        assert waits is None or self.waits <= waits
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         return self.call(function, args, kwargs or {})

@@ -1,6 +1,7 @@
-"""Statistics, diff and neighbours of tensors on a pretended GPU, against float64 NumPy and the host's kernels."""
+"""Statistics, diff and neighbours of tensors on a GPU, against float64 NumPy and the host's kernels."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,12 @@ def noise(*shape, seed=0):
 
 def moved(tensors, device="cuda"):
     return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+@contextmanager
+def autocast_everywhere():
+    with torch.autocast("cpu", torch.bfloat16), torch.autocast("cuda", enabled=torch.cuda.is_available()):
+        yield
 
 
 def values_of(tensor):
@@ -77,31 +84,31 @@ def assert_like_host(found, expected):
 
 
 @pytest.mark.parametrize("name", FLOATS + OTHERS)
-def test_statistics_agree_with_numpy_and_stay_on_the_gpu(gpus, name):
+def test_statistics_agree_with_numpy_and_stay_on_the_gpu(card, name):
     tensors = awkward(getattr(torch, name))
     store = wb.open(moved(tensors))
-    gpus.reset()
+    card.reset()
     assert_rows(store.stats().loc[list(tensors)], [values_of(tensor) for tensor in tensors.values()])
-    assert gpus.waits <= 2 and gpus.to_host < 3000 and gpus.peak < 1.01 * gpu.WORK_BYTES
+    card.assert_cost(to_host=3000, waits=2)
 
 
 @pytest.mark.parametrize("tolerance", [{}, {"atol": 0.5, "rtol": 0.25}])
 @pytest.mark.parametrize(
     "names", [*((name, name) for name in FLOATS + OTHERS), ("float32", "bfloat16"), ("int8", "float16")]
 )
-def test_diff_agrees_with_the_host_and_stays_on_the_gpu(gpus, names, tolerance):
+def test_diff_agrees_with_the_host_and_stays_on_the_gpu(card, names, tolerance):
     a, b = (awkward(getattr(torch, name), seed) for seed, name in enumerate(names))
     b = {name: b[name] for name in a if name in b}
     a |= {"same": a["blocks"], "was zero": a["zero"]}
     b |= {"same": a["blocks"].clone(), "was zero": torch.ones(256)}
     sides = moved(a), moved(b)
-    gpus.reset()
+    card.reset()
     assert_like_host(wb.diff(*sides, **tolerance).table, wb.diff(a, b, **tolerance).table)
-    assert gpus.waits <= 2 and gpus.to_host < 8000 and gpus.peak < 1.01 * gpu.WORK_BYTES
+    card.assert_cost(to_host=8000, waits=2)
 
 
 @pytest.mark.parametrize("name", FLOATS)
-def test_diff_agrees_with_numpy(gpus, name):
+def test_diff_agrees_with_numpy(card, name):
     a = noise(700, 512).to(getattr(torch, name))
     b = (a + 0.02 * noise(700, 512, seed=1)).to(a.dtype)
     a[5, 5], b[5, 5] = 3, 1e-7  # the widest gap, which float32 would round
@@ -112,7 +119,7 @@ def test_diff_agrees_with_numpy(gpus, name):
     assert 1 - row["cosine"] == pytest.approx(1 - x @ y / norm(x) / norm(y), rel=1e-6)
 
 
-def test_what_a_gpu_cannot_settle_is_left_to_the_host(gpus):
+def test_what_a_gpu_cannot_settle_is_left_to_the_host(card):
     a, b = (
         extreme(seed) | {name: (noise(99, seed=seed).abs() * 9).to(getattr(torch, name)) for name in LEFT_TO_HOST}
         for seed in range(2)
@@ -121,7 +128,7 @@ def test_what_a_gpu_cannot_settle_is_left_to_the_host(gpus):
     assert_like_host(wb.diff(moved(a), moved(b)).table, wb.diff(a, b).table)
 
 
-def test_views_and_lazy_transposes_are_reduced_in_place(gpus):
+def test_views_and_lazy_transposes_are_reduced_in_place(card):
     def views(matrix):
         lazy = wb.open({"w": matrix}).transpose("w")["w"]
         expanded = matrix[0, :1].expand(200_000)
@@ -129,10 +136,10 @@ def test_views_and_lazy_transposes_are_reduced_in_place(gpus):
 
     a, b = noise(600, 400).float(), noise(600, 400, seed=1).float()
     sides = views(a.to("cuda")), views(b.to("cuda"))
-    gpus.reset()
+    card.reset()
     assert_like_host(wb.open(sides[0]).stats(), wb.open(views(a)).stats())
     assert_like_host(wb.diff(*sides).table, wb.diff(views(a), views(b)).table)
-    assert gpus.to_host < 3000 and gpus.peak < 1.01 * gpu.WORK_BYTES
+    card.assert_cost(to_host=3000)
 
 
 def test_many_tensors_share_their_launches_and_one_wait(gpus):
@@ -161,14 +168,14 @@ def test_a_model_spread_over_devices_against_its_file_and_another_layout(gpus, t
 
 
 @pytest.mark.parametrize("name", ["float32", "float64"])
-def test_parameters_are_left_as_found_whatever_the_settings(gpus, name):
+def test_parameters_are_left_as_found_whatever_the_settings(card, name):
     table = noise(400, 64).to(getattr(torch, name))
     table[3, 3] = np.nan
     on_host = {"wte.weight": table, "lm_head.weight": table}
     weight = torch.nn.Parameter(table.to("cuda"))
     model, other = dict.fromkeys(on_host, weight), dict.fromkeys(on_host, table + 1)
     live_other = moved(other)
-    with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):  # a tensor made with no device would be lost
+    with autocast_everywhere(), torch.device("meta"):  # a tensor made with no device would be lost
         stats, changes = wb.open(model).stats(), wb.diff(model, live_other).table
         nearest = wb.open(model).embeddings().neighbors(7)
     assert_like_host(stats, wb.open(on_host).stats())
@@ -194,7 +201,7 @@ def test_a_gpu_that_cannot_do_the_work_leaves_it_to_the_host(gpus, fault):
         gpus.capacity += 10_000
 
 
-def test_a_tensor_that_was_resized_after_opening_is_an_error(gpus):
+def test_a_tensor_that_was_resized_after_opening_is_an_error(card):
     tensor = torch.ones(4, 4).to("cuda")
     store = wb.open({"w": tensor})
     tensor.unsqueeze_(0)
@@ -202,7 +209,7 @@ def test_a_tensor_that_was_resized_after_opening_is_an_error(gpus):
         store.stats()
 
 
-def test_no_kernel_reads_a_tensor_whose_storage_was_freed(gpus):
+def test_no_kernel_reads_a_tensor_whose_storage_was_freed(card):
     tensor = torch.ones(4, 4).to("cuda")
     store = wb.open({"w": tensor})
     tensor.untyped_storage().resize_(0)
@@ -211,7 +218,7 @@ def test_no_kernel_reads_a_tensor_whose_storage_was_freed(gpus):
 
 @pytest.mark.parametrize("metric", ["cosine", "dot", "euclidean"])
 @pytest.mark.parametrize("name", [*FLOATS, "float8_e5m2", "int8"])
-def test_neighbours_are_those_of_the_host_and_few_rows_travel(gpus, name, metric):
+def test_neighbours_are_those_of_the_host_and_few_rows_travel(card, name, metric):
     table = noise(3000, 64) * 9
     table[100:3000:100] = table[7]  # ties, across blocks
     table[11] = 0
@@ -221,13 +228,13 @@ def test_neighbours_are_those_of_the_host_and_few_rows_travel(gpus, name, metric
         table[14], table[15], table[16] = table[8] * 1e120, table[8] * 1e-120, table[8] * 1e200
     table = table.to(getattr(torch, name))
     live, queries = wb.open({"w": table.to("cuda")}).embeddings(), [7, 8, 9, 10, 2999]
-    gpus.reset()
+    card.reset()
     found = live.neighbors(queries, k=12, metric=metric)
-    assert gpus.to_host < table.nbytes / 10 and gpus.peak < gpu.WORK_BYTES
+    card.assert_cost(to_host=table.nbytes / 10)
     assert found.equals(wb.open({"w": table}).embeddings().neighbors(queries, k=12, metric=metric))
 
 
-def test_neighbours_agree_with_numpy(gpus):
+def test_neighbours_agree_with_numpy(card):
     table = noise(3000, 64).bfloat16()
     units = values_of(table) / np.linalg.norm(values_of(table), axis=1, keepdims=True)
     found = wb.open({"w": table.to("cuda")}).embeddings().neighbors(5)
@@ -246,7 +253,7 @@ def test_neighbours_agree_with_numpy(gpus):
     ],
     ids=["all alike", "all zero", "few rows count", "most rows are asked for", "too tall"],
 )
-def test_neighbours_with_no_short_list(gpus, table):
+def test_neighbours_with_no_short_list(card, table):
     query = noise(64).numpy()
     found, expected = (wb.open({"w": side}).embeddings().neighbors(query, k=2500) for side in (table.to("cuda"), table))
     assert found.equals(expected)

@@ -1,4 +1,4 @@
-"""`to_torch(device=)` on a pretended GPU, against `to_torch()`."""
+"""`to_torch(device=)` on a GPU, against `to_torch()`."""
 
 import tracemalloc
 
@@ -34,7 +34,7 @@ def arrays():
     }
 
 
-def test_every_kind_of_tensor_arrives_bit_for_bit(gpus, arrays, tmp_path, monkeypatch):
+def test_every_kind_of_tensor_arrives_bit_for_bit(card, arrays, tmp_path, monkeypatch):
     monkeypatch.setattr(torch_loading, "BLOCK_BYTES", 250)
     wb.open(arrays).save(tmp_path / "a.safetensors")
     wb.open({"w": arrays["w"]}).cast("Q8_0").save(tmp_path / "a.gguf")
@@ -42,7 +42,7 @@ def test_every_kind_of_tensor_arrives_bit_for_bit(gpus, arrays, tmp_path, monkey
     views["read-only"] = np.broadcast_to(np.float32(3), (5, 5))
     for source in (tmp_path / "a.safetensors", tmp_path / "a.gguf", arrays | views):
         store = wb.open(source)
-        assert_same_bits(store.to_torch(device="cuda:1"), store.to_torch(), "cuda:1")
+        assert_same_bits(store.to_torch(device="cuda:0"), store.to_torch(), "cuda:0")
     assert_same_bits({"w": store["w"].to_torch("cuda")}, {"w": store["w"].to_torch()}, "cuda:0")
 
 
@@ -66,7 +66,7 @@ def test_live_tensors_stay_tied_and_never_pass_through_the_host(gpus):
     assert_same_bits({"a": copied["a"]}, {"a": weight.detach().cpu()}, "cuda:1")
 
 
-def test_a_corrupt_or_unreadable_tensor_is_refused(gpus, tmp_path):
+def test_a_corrupt_or_unreadable_tensor_is_refused(card, tmp_path):
     path, values = tmp_path / "a.npz", np.arange(1000, dtype=np.float32)
     np.savez(path, w=values)
     path.write_bytes(path.read_bytes().replace(values[500:502].tobytes(), bytes(8)))
