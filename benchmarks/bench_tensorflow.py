@@ -6,7 +6,7 @@ WORKBENCH_TENSORFLOW names a Python that has tensorflow, keras and ai-edge-liter
 import subprocess
 
 from benchmarks.harness import CannotRun, Case, peer_path, python
-from benchmarks.targets import faster
+from benchmarks.targets import faster, within
 
 WRITE_CHECKPOINT = """
 import tensorflow as tf
@@ -20,8 +20,8 @@ arrays = [reader.get_tensor(key) for key in reader.get_variable_to_shape_map() i
 """
 MODEL = """
 import keras, pathlib, tensorflow as tf
-layers = [keras.layers.Dense(512, use_bias=False) for _ in range({count})]
-model = keras.Sequential([keras.Input((512,)), *layers])
+layers = [keras.layers.Dense({width}, use_bias=False) for _ in range({count})]
+model = keras.Sequential([keras.Input(({width},)), *layers])
 """
 WRITE_KERAS = MODEL + "model.save({path!r})"
 READ_KERAS = "import keras; arrays = keras.models.load_model({path!r}).get_weights()"
@@ -44,23 +44,24 @@ def _require(module):
         raise CannotRun(f"the Python in WORKBENCH_TENSORFLOW has no {module}")
 
 
-def _made(inputs, name, code, count):
+def _made(inputs, name, code, count, width=512):
     _require("tensorflow")
-    return str(inputs.made(name, lambda path: _run(code.format(count=inputs.scaled(count), path=str(path)))))
+    sizes = {"count": inputs.scaled(count), "width": width}
+    return str(inputs.made(name, lambda path: _run(code.format(path=str(path), **sizes))))
 
 
 def _same(ours, theirs):
     assert ours == theirs
 
 
-def _case(job, path, peer_code, peer_name):
+def _case(job, path, peer_code, peer_name, size="100 MB", target=None):
     return Case(
-        f"{job} of 100 MB, whole process",
+        f"{job} of {size}, whole process",
         ours=lambda: python(OURS.format(path=path) + ANSWER),
         peer=lambda: _run(peer_code.format(path=path) + ANSWER),
         peer_name=peer_name,
         agree=_same,
-        targets=[faster(2)],
+        targets=[target or faster(2)],
     )
 
 
@@ -80,8 +81,17 @@ def time_tflite(inputs):
     return _case("Open and read a TFLite model", path, code, "tf.lite.Interpreter")
 
 
+def _against_litert(path, size):
+    """Starting Python and NumPy is half of this peer's time on a small file, so the target is the half second."""
+    code = "from ai_edge_litert.interpreter import Interpreter" + READ_TFLITE
+    return _case("Open and read a TFLite model", path, code, "ai-edge-litert's Interpreter", size, within(500))
+
+
 def time_litert(inputs):
     _require("ai_edge_litert")
-    path = _made(inputs, "dense.tflite", WRITE_TFLITE, 100)
-    code = "from ai_edge_litert.interpreter import Interpreter" + READ_TFLITE
-    return _case("Open and read a TFLite model", path, code, "ai-edge-litert's Interpreter")
+    return _against_litert(_made(inputs, "dense.tflite", WRITE_TFLITE, 100), "100 MB")
+
+
+def time_litert_large(inputs):
+    _require("ai_edge_litert")
+    return _against_litert(_made(inputs, "wide.tflite", WRITE_TFLITE, 60, width=2048), "1 GB")
