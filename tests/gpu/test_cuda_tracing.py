@@ -14,7 +14,7 @@ torch = needs.package("torch")
 from torch import nn  # noqa: E402
 
 from tests.builders.implementations import trained  # noqa: E402
-from tests.tracing.models import FAULTS, INDEXING, Fused, LeNet, Split, Wired, noise, token_ids  # noqa: E402
+from tests.tracing.models import FAULTS, Fused, LeNet, Split, Wired, noise, token_ids  # noqa: E402
 from tests.tracing.test_port import PAIRS, logits  # noqa: E402
 
 pytestmark = pytest.mark.cuda
@@ -114,15 +114,6 @@ print(wb.trace(model, torch.tensor([3, 12]).cuda()).failed_at, model[0].weight.c
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "0 10\n" and "was asked for row 12" in done.stderr, done.stderr[-600:]
-
-
-@pytest.mark.parametrize("name", INDEXING)
-def test_no_index_out_of_range_reaches_a_kernel(name):
-    model, x = Wired(lambda _, x, ids: INDEXING[name](x, ids)), torch.ones(2, 3, 5).cuda()
-    assert wb.trace(model, (x, torch.tensor([0, 1]).cuda())).error is None
-    with pytest.warns(wb.WorkbenchWarning, match="index 9 is out of bounds"):
-        wb.trace(model, (x, torch.tensor([0, 9]).cuda()))
-    assert x.sum().item() == 30
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -141,9 +141,11 @@ def noise(*shape):
 INDEXING = {
     "embedding": lambda x, ids: F.embedding(ids, x[0]),
     "embedding, table first": lambda x, ids: torch.embedding(x[0], ids),
-    "embedding_bag": lambda x, ids: F.embedding_bag(ids[None], x[0]),
+    "embedding_bag": lambda x, ids: F.embedding_bag(ids, x[0], ids[:1] * 0),
     "cross_entropy": lambda x, ids: F.cross_entropy(x[:, 0], ids),
     "nll_loss": lambda x, ids: F.nll_loss(x[:, 0], ids, ignore_index=6),
+    "probabilities": lambda x, ids: F.binary_cross_entropy(ids / 4, x[:, 0, 0]),
+    "probabilities as labels": lambda x, ids: F.binary_cross_entropy(x[:, 0, 0], target=ids / 4),
     "one_hot": lambda x, ids: F.one_hot(ids, 4),
     "index_select": lambda x, ids: x.index_select(-1, ids),
     "index_add_": lambda x, ids: x.clone().index_add_(1, ids, x[:, :2]),
@@ -157,7 +159,7 @@ INDEXING = {
     "x[ids]": lambda x, ids: x[ids],
     "x[..., ids]": lambda x, ids: x[..., ids],
     "x[None, 0, ids]": lambda x, ids: x[None, 0, ids],
-    "x[mask, ids]": lambda x, ids: x[torch.eye(2, 3, dtype=torch.bool), ids],
+    "x[mask, ids]": lambda x, ids: x[torch.eye(2, 3, dtype=torch.bool, device=x.device), ids],
     "x[:, list]": lambda x, ids: x[:, ids.tolist()],
     "x[:, ids] = 0": lambda x, ids: x.clone().__setitem__((slice(None), ids), 0),
 }

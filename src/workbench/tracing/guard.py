@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from workbench.tracing.indices import CheckedOnGpus
 from workbench.tracing.inputs import has_values, tensors_in
+from workbench.tracing.ranges import CheckedOnGpus
 
 _IN_PLACE_OPERATORS = frozenset(
     f"__{name}__"

@@ -10,10 +10,10 @@ import torch
 from workbench.core.text import plural, shape_text
 from workbench.core.tiles import Shape
 from workbench.tracing.advice import BROADCASTING, for_channels, for_channels_last
-from workbench.tracing.indices import Lookup
 from workbench.tracing.inputs import argument
 from workbench.tracing.origins import Origins, Raised, dtype_name, flattened, shape_of
 from workbench.tracing.provenance import flattened_from, product_text, source_text, width_text
+from workbench.tracing.ranges import Lookup
 
 
 class Mistake(NamedTuple):
@@ -244,6 +244,8 @@ def _elementwise(scene: Scene, message: str) -> Mistake | None:
 
 def _embedding(scene: Scene, message: str) -> Mistake | None:
     ids, table = scene.tensors[:2]
+    if not table.is_floating_point():  # torch.embedding takes the table first
+        ids, table = table, ids
     if ids.is_floating_point():
         explanation = f"{scene.layer} takes integer ids and got {dtype_name(ids)}, from {scene.source(ids)}."
         return Mistake("dtypes differ", explanation, "Pass the ids as integers: ids.long().")

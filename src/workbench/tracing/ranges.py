@@ -1,6 +1,6 @@
-"""Checking indices before a GPU sees them.
+"""Checking indices and probabilities before a GPU sees them.
 
-On the CPU, an index that is out of range is an ordinary error. On a GPU it trips an assertion in the kernel, after
+On the CPU, one that is out of range is an ordinary error. On a GPU it trips an assertion in the kernel, after
 which the process can use that GPU no more, and the user's weights on it are lost.
 """
 
@@ -18,7 +18,7 @@ _ALONG_AN_AXIS = frozenset(
     {"index_select", "index_add", "index_copy", "index_fill", "gather", "scatter", "scatter_add", "scatter_reduce"}
 )
 _TAKE_KEYS = frozenset({"getitem", "setitem", "index_put"})
-_CHECKED = _LOOK_UP_ROWS | _TAKE_LABELS | _ALONG_AN_AXIS | _TAKE_KEYS | {"one_hot"}
+_CHECKED = _LOOK_UP_ROWS | _TAKE_LABELS | _ALONG_AN_AXIS | _TAKE_KEYS | {"one_hot", "binary_cross_entropy"}
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
 
@@ -86,6 +86,11 @@ def _axes_taken(part: Any) -> int:
 
 def refuse_outside(operation: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Raise as the CPU would. `operation` is a torch function's name, without underscores at its ends."""
+    if operation == "binary_cross_entropy":
+        for position, name in enumerate(("input", "target")):
+            values = argument(args, kwargs, position, name)
+            if isinstance(values, torch.Tensor) and has_values(values) and not ((values >= 0) & (values <= 1)).all():
+                raise RuntimeError(f"all elements of {name} should be between 0 and 1")
     try:
         found = list(_lookups(operation, args, kwargs))
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # torch has a better message

@@ -1,4 +1,4 @@
-"""The check that guards a GPU refuses just the indices that torch refuses on the CPU."""
+"""The check that guards a GPU refuses just the indices and probabilities that torch refuses on the CPU."""
 
 import pytest
 from hypothesis import given
@@ -9,7 +9,7 @@ from tests import needs
 torch = needs.package("torch")
 
 from tests.tracing.models import INDEXING  # noqa: E402
-from workbench.tracing.indices import refuse_outside  # noqa: E402
+from workbench.tracing.ranges import refuse_outside  # noqa: E402
 
 
 class Checking(torch.overrides.TorchFunctionMode):
@@ -18,7 +18,7 @@ class Checking(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         try:
             refuse_outside(func.__name__.strip("_"), args, kwargs or {})
-        except IndexError:
+        except (IndexError, RuntimeError):
             self.has_refused = True
         return func(*args, **kwargs or {})
 
