@@ -214,3 +214,22 @@ def test_default_tables_are_compared_whatever_their_names():
     assert (patches.compare({"embeddings.position_embeddings": table[None]})["overlap"] == 1).all()
     with pytest.raises(UnknownNameError, match="Choose its table"):
         patches.compare({"wte.weight": table})
+
+
+def test_the_rankings_plot_counts_tokens_by_their_common_neighbours():
+    tables = random_table(40), random_table(40, seed=1)
+    here, there = (nearest(table, np.arange(40), 5)[0] for table in tables)
+    common = [len(set(mine) & set(theirs)) for mine, theirs in zip(here, there, strict=True)]
+    ranking = embeddings(tables[0]).compare(embeddings(tables[1]), k=5)
+    assert [bar.get_height() for bar in ranking.plot().axes[0].patches] == [common.count(n) for n in range(6)]
+    assert ranking[["overlap"]].plot().lines[0].get_ydata().tolist() == ranking["overlap"].tolist()  # pandas' own
+    with pytest.raises(ArgumentError, match="empty"):
+        ranking.query("overlap > 1").plot()
+
+
+def test_the_plot_of_two_lists_joins_a_tokens_places_though_its_ids_differ():
+    words = [f"$word{number}$" for number in range(12)]
+    lists = embeddings(random_table(12), words).compare(embeddings(random_table(12, seed=1), words[::-1]), 0, k=7)
+    here, there = lists["token"].tolist(), lists["other_token"].tolist()
+    lines = [line.get_ydata().tolist() for line in lists.plot().axes[0].lines if len(line.get_ydata()) == 2]
+    assert lines and lines == [[place, there.index(word)] for place, word in enumerate(here) if word in there]

@@ -112,6 +112,11 @@ class Comparison:
         """How each table shows the token."""
         return self._mine.table.label(token), self._theirs.table.label(int(self._theirs.ids[self._place(token)]))
 
+    def partners(self, tokens: Array) -> dict[int, int]:
+        """The other table's id for each of these ids in the first."""
+        chosen = np.isin(self._mine.ids, tokens)
+        return dict(zip(self._mine.ids[chosen].tolist(), self._theirs.ids[chosen].tolist(), strict=True))
+
     def _place(self, token: int) -> int:
         if len(places := np.flatnonzero(self._mine.ids == token)):
             return int(places[0])

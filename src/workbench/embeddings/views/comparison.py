@@ -1,15 +1,18 @@
-"""The results of `Embeddings.compare`: DataFrames with a display of their own."""
+"""The results of `Embeddings.compare`: DataFrames with a display and a plot of their own."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
 from workbench.core.text import plural, shown_name
 from workbench.embeddings.comparing import Comparison
-from workbench.embeddings.views.display import TokenFrame
+from workbench.embeddings.views.display import PicturedFrame
 from workbench.views import html
 from workbench.views.html import Html, tag
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_ROWS, _FIRST_ROWS, _LAST_ROWS = 20, 8, 4
 _MOST_LISTED = 10  # neighbours in one cell
@@ -23,21 +26,23 @@ class About(NamedTuple):
     k: int
     notes: tuple[str, ...]
     tokens: tuple[str, str] | None = None  # where one token was asked for, its text in each model
+    partners: dict[int, int] | None = None  # and the other model's id for each of its neighbours in this one
 
 
-class _Result(TokenFrame):
-    """Its own display holds while a user only picks or sorts rows. With other columns, it is an ordinary table."""
+class _Result(PicturedFrame):
+    """Its display and plot hold while a user only picks or sorts rows. With other columns, it is an ordinary table."""
 
     _COLUMNS: tuple[str, ...] = ()
 
     def _repr_html_(self) -> str | None:
-        about = self.attrs.get("compared")
-        if not isinstance(about, About) or tuple(self.columns) != self._COLUMNS or not self._is_intact():
+        if self.empty or not self._has_picture():
             return super()._repr_html_()
-        return self._page(about)
+        return self._page(self.attrs["compared"])
 
-    def _is_intact(self) -> bool:
-        return not self.empty and self.dtypes.iloc[0].kind == "i" and bool(self.notna().all(axis=None))
+    def _has_picture(self) -> bool:
+        if not isinstance(self.attrs.get("compared"), About) or tuple(self.columns) != self._COLUMNS:
+            return False
+        return self.dtypes.iloc[0].kind == "i" and bool(self.notna().all(axis=None))
 
     def _page(self, about: About) -> Html:
         raise NotImplementedError
@@ -67,8 +72,15 @@ class Ranking(_Result):
             "with no neighbour in common": f"{(self['overlap'] == 0).sum():,}",
             "with all in common": f"{(self['overlap'] == 1).sum():,}",
         }
-        hint = html.quiet("Next: .head(20), .query('overlap > 0'), or one token's lists with .compare(other, token)")
+        hint = html.quiet("Next: .plot(), .query('overlap > 0'), or one token's lists with .compare(other, token)")
         return _page("Neighbours", about, html.facts(facts), html.grid(columns, cls="wb-lists"), hint)
+
+    def _picture(self, **options: Any) -> "Figure":
+        from workbench.embeddings.views import comparison_plots
+
+        about = self.attrs["compared"]
+        title = f"{' against '.join(_short_names(about))}: {plural(len(self), 'shared token')}"
+        return comparison_plots.overlaps(self, about.k, title, **options)
 
 
 class SideBySide(_Result):
@@ -86,7 +98,17 @@ class SideBySide(_Result):
         more = html.quiet(f"… and {plural(rest, 'more row')}") if rest else None
         table = html.grid([(self.index.name or "", True, shown.index), *columns], more)
         key = html.quiet("Tokens that are in both lists are ", _chips(["marked"], is_common=True), ".")
-        return _page(f"Neighbours of {' and '.join(dict.fromkeys(about.tokens or ()))}", about, table, key)
+        return _page(_lists_title(about), about, table, key)
+
+    def _picture(self, **options: Any) -> "Figure":
+        from workbench.embeddings.views import comparison_plots
+
+        about = self.attrs["compared"]
+        return comparison_plots.two_lists(self, about.partners, _short_names(about), _lists_title(about), **options)
+
+
+def _lists_title(about: About) -> str:
+    return f"Neighbours of {' and '.join(dict.fromkeys(about.tokens or ()))}"
 
 
 def _page(title: str, about: About, *body: Html) -> Html:
@@ -137,7 +159,8 @@ def result(comparison: Comparison, token: int | None) -> pd.DataFrame:
     if token is None:
         frame = Ranking(columns)
     else:
-        frame, about = SideBySide(columns), about._replace(tokens=comparison.labels(token))
+        frame = SideBySide(columns)
+        about = about._replace(tokens=comparison.labels(token), partners=comparison.partners(columns["id"]))
         frame.index = pd.RangeIndex(1, len(frame) + 1, name="rank")
     frame.attrs["compared"] = about
     return frame

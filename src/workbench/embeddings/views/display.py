@@ -1,6 +1,6 @@
 """Static displays of embeddings, and DataFrames that keep token text as text."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,9 @@ from workbench.core.types import Array
 from workbench.embeddings.source import TokenTable
 from workbench.views import html
 from workbench.views.html import Html, tag
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _PREVIEW_VALUES = 6
 
@@ -37,12 +40,11 @@ class _OwnPlot(PlotAccessor):
     """pandas' `.plot`, except that a call which names no kind or columns draws the table's own picture."""
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if arguments or options.keys() & {"kind", "x", "y"}:
+        frame = self._parent  # type: ignore[attr-defined]
+        if arguments or options.keys() & {"kind", "x", "y"} or not frame._has_picture():
             return super().__call__(*arguments, **options)
-        from workbench.embeddings.views import plots
         from workbench.views.figures import drawn
 
-        frame = self._parent  # type: ignore[attr-defined]
         if unknown := options.keys() - {"ax", "title", "figsize"}:
             raise ArgumentError(
                 f"This picture takes ax=, title= and figsize=, not {min(unknown)}=. Change the figure that it returns, "
@@ -51,20 +53,37 @@ class _OwnPlot(PlotAccessor):
         if frame.empty:
             raise ArgumentError("The table is empty, so there is nothing to draw.")
         ax, title = options.pop("ax", None), options.pop("title", None)
-        draw = plots.scatter if isinstance(frame, Projection) else plots.matrix
-        return drawn(lambda: draw(frame, **options), ax, title)
+        return drawn(lambda: frame._picture(**options), ax, title)
 
 
-class Projection(TokenFrame):
+class PicturedFrame(TokenFrame):
+    """A table whose `.plot()` draws its `_picture`."""
+
+    plot = property(_OwnPlot)  # type: ignore[assignment]
+
+    def _has_picture(self) -> bool:
+        return True
+
+    def _picture(self, **options: Any) -> "Figure":
+        raise NotImplementedError
+
+
+class Projection(PicturedFrame):
     """Tokens with their coordinates. `.plot()` draws them with labels."""
 
-    plot = property(_OwnPlot)  # type: ignore[assignment]
+    def _picture(self, **options: Any) -> "Figure":
+        from workbench.embeddings.views import plots
+
+        return plots.scatter(self, **options)
 
 
-class Similarities(TokenFrame):
+class Similarities(PicturedFrame):
     """Tokens against tokens. `.plot()` draws the matrix."""
 
-    plot = property(_OwnPlot)  # type: ignore[assignment]
+    def _picture(self, **options: Any) -> "Figure":
+        from workbench.embeddings.views import plots
+
+        return plots.matrix(self, **options)
 
 
 def _preview(source: TokenTable, ids: Array) -> Html:
