@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_hex
 
 import workbench as wb
 from tests import needs
@@ -140,13 +141,27 @@ def test_points_are_coloured_by_position():
     axes = store.embeddings(grid=(5, 8)).project(["4,7", "0,1", "0,2"]).plot().axes[0]
     lines, dots, _ = axes.collections
     key = axes.child_axes[0].images[0].get_array()
-    np.testing.assert_allclose(dots.get_facecolors(), key[[4, 0, 0], [7, 1, 2]])
+    np.testing.assert_allclose(dots.get_facecolors()[:, :3], key[[4, 0, 0], [7, 1, 2]])
     np.testing.assert_array_equal(lines.get_segments(), [dots.get_offsets()[1:]])
+
+
+def test_the_map_and_the_plot_both_spread_their_colours_over_the_rows_that_have_a_place():
+    rows = np.random.default_rng(0).normal(size=(6, WIDTH))
+    rows[[0, 5]] = np.nan
+    emb = wb.open({"wpe.weight": rows}).embeddings()
+    explorer = emb.explore()
+    explorer._vocabulary_map._maps["pca"] = points = emb.project()
+    sent = explorer._vocabulary_map.answer({"ask": "points", "with": {"method": "pca"}})["positions"]
+    on_the_map = [sent["palette"][shade] for shade in sent["shades"][1:5]]
+    assert on_the_map == [to_hex(colour) for colour in points.plot().axes[0].collections[0].get_facecolors()]
+    assert sent["key"]["ends"] == ["1", "4"]
+    explorer.close()
 
 
 def test_the_explorer_lists_and_finds_patches_by_their_places():
     emb = store_of({"pos_embed": (1, 7, WIDTH), **TIMM_FILTERS, "cls_token": TOKEN}, **TIMM).embeddings()
-    explorer = emb.explore("0,0")
+    explorer = emb.explore()
+    assert emb.token(explorer.selected) == "1,1"
     assert "1,2" in explorer.still()
     for text, ids in {"1, 2": [6], "1,": [4, 5, 6], "class": [0], "#3": [3], "9,9": []}.items():
         explorer.find(text)

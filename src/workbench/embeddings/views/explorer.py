@@ -216,7 +216,9 @@ class EmbeddingExplorer(Panel):
             self._show(self._visited.pop())
 
     def _first_token(self) -> int:
-        """An ordinary word makes a better start than a control token."""
+        """An ordinary word makes a better start than a control token, and the middle patch than a class token."""
+        if (grid := self._embeddings.grid) and not self._embeddings.tokenizer:
+            return self._embeddings.id(f"{grid[0] // 2},{grid[1] // 2}")
         first = self._rows.head(5000)
         ordinary = first["flag"] == ""
         words = first["token"].str.fullmatch(r"␣?[A-Za-z]{6,}") & ordinary

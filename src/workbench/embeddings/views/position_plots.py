@@ -13,15 +13,14 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
 from workbench.core.types import Array
+from workbench.embeddings.views import position_colours
 from workbench.models.positions import Grid
 from workbench.views.colours import GREY
 from workbench.views.figures import SMALL_POINTS, clip_to_cells, colour_bar, footnote, new_figure
 
 _MOST_LABELS = 30
 _MOST_MAPS = 16  # along a side; more would be too small to read
-# Of the top left, top right, bottom left and bottom right patches. All four show on a light and on a dark ground.
-_CORNERS = colors.to_rgba_array(["#2f6fe0", "#e0405a", "#1fb58a", "#f0c020"])
-_ALONG_A_SEQUENCE = colors.LinearSegmentedColormap.from_list("position", _CORNERS[[0, 2, 3, 1]])
+_ALONG_A_SEQUENCE = colors.LinearSegmentedColormap.from_list("position", position_colours.SEQUENCE_STOPS)
 
 
 def mark(axes: Axes, ids: Array, xy: Array, grid: Grid | None) -> Array:
@@ -35,7 +34,7 @@ def _mark_sequence(axes: Axes, ids: Array, xy: Array) -> Array:
     order = np.argsort(ids)
     axes.plot(*xy[order].T, color=GREY, linewidth=0.5, alpha=0.5, zorder=0)
     dots = axes.scatter(xy[:, 0], xy[:, 1], c=ids, cmap=_ALONG_A_SEQUENCE, s=_dot_size(len(ids)), linewidths=0)
-    colour_bar(dots, axes, label="position (row of the table)")
+    colour_bar(dots, axes, label=position_colours.SEQUENCE_TITLE)
     return order[[0, -1]]
 
 
@@ -50,13 +49,13 @@ def _mark_patches(axes: Axes, ids: Array, xy: Array, grid: Grid) -> Array:
     joined = np.column_stack([starts, ends])[(starts >= 0) & (ends >= 0)]
     axes.add_collection(LineCollection(list(xy[joined]), colors=GREY, linewidths=0.5, alpha=0.5, zorder=0))
 
-    shades, (x, y) = _patch_colours(grid), xy.T
-    axes.scatter(x[is_patch], y[is_patch], c=shades.reshape(-1, 4)[patches], s=_dot_size(len(ids)), linewidths=0)
-    axes.scatter(x[~is_patch], y[~is_patch], color=GREY, marker="D", s=28, linewidths=0)
+    shades, (x, y) = position_colours.of_rows(ids, grid), xy.T
+    axes.scatter(x[is_patch], y[is_patch], c=shades[is_patch], s=_dot_size(len(ids)), linewidths=0)
+    axes.scatter(x[~is_patch], y[~is_patch], c=shades[~is_patch], marker="D", s=28, linewidths=0)
     key = axes.inset_axes((1.06, 0.72, 0.16, 0.24))
-    key.imshow(shades)
+    key.imshow(position_colours.of_patches(grid))
     key.set(xticks=[0, grid.width - 1], yticks=[0, grid.height - 1])
-    key.set_title("place in the picture", fontsize=SMALL_POINTS)
+    key.set_title(position_colours.GRID_TITLE, fontsize=SMALL_POINTS)
     key.tick_params(labelsize=SMALL_POINTS, length=0)
     key.spines[:].set_visible(False)
     corners = np.unique(places[[0, 0, -1, -1], [0, -1, 0, -1]])
@@ -65,12 +64,6 @@ def _mark_patches(axes: Axes, ids: Array, xy: Array, grid: Grid) -> Array:
 
 def _dot_size(count: int) -> int:
     return 28 if count <= 300 else 10
-
-
-def _patch_colours(grid: Grid) -> Array:
-    down, across = np.linspace(0, 1, grid.height)[:, None, None], np.linspace(0, 1, grid.width)[:, None]
-    top, bottom = (left + across * (right - left) for left, right in (_CORNERS[:2], _CORNERS[2:]))
-    return np.asarray(top + down * (bottom - top)).clip(0, 1)
 
 
 def holds_every_patch(scores: pd.DataFrame, grid: Grid) -> bool:

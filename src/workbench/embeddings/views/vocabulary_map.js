@@ -3,7 +3,7 @@
 const METHODS = { pca: "PCA", tsne: "t-SNE" };
 const MOST_ZOOM = 10_000; // the coordinates are float32
 const AROUND_A_TOKEN = 40; // points that stay in view on going to a token
-const HELP = "Scroll to zoom · drag to pan · click a token to go to it";
+const HELP = "Scroll to zoom · drag to pan · click a point to go to it";
 
 /** The kernel's reply to "tokens", unpacked. Words get their labels first, and of those the lower, commoner ids. */
 function readTokens({ count, kinds: names, data }) {
@@ -17,13 +17,30 @@ function readTokens({ count, kinds: names, data }) {
   });
   const present = new Set(kinds);
   return {
-    kinds,
     labels,
     order: Int32Array.from(words.concat(longPieces, others, flagged)),
     widths: new Float32Array(count),
-    colours: names.map(([, colour]) => colour),
-    legend: names.filter((_, kind) => present.has(kind)),
+    colouring: {
+      palette: names.map(([, colour]) => colour),
+      shades: kinds,
+      kinds: present.size > 1 ? names.filter((_, kind) => present.has(kind)) : [],
+    },
   };
+}
+
+/** A position table's colours as a small picture, between the names of its first and last cells. */
+function positionKey({ title, picture, ends: [first, last] }) {
+  const [width, height] = [picture[0].length, picture.length];
+  const cells = make("canvas", "", { width, height });
+  const context = cells.getContext("2d");
+  picture.forEach((row, y) => row.forEach((colour, x) => ((context.fillStyle = colour), context.fillRect(x, y, 1, 1))));
+  const image = make("img", "", { src: cells.toDataURL(), alt: `colours from ${first} to ${last}` });
+  return make("span", `wb-places ${height > 1 ? "wb-patches" : ""}`, {}, title, quiet(first), image, quiet(last));
+}
+
+function legendOf({ key, kinds }) {
+  const dots = kinds.map(([name, colour]) => make("span", "wb-kind", { style: `--wb-tone: ${colour}` }, name));
+  return key ? [positionKey(key), ...dots] : dots;
 }
 
 function readTheme(canvas) {
@@ -41,24 +58,25 @@ function mapCanvas(scene, pick, drawn) {
   let waiting = false;
   let scrolledAt = -Infinity;
 
-  const wholeScale = () => Math.min((scene.width - 60) / extent[0], (scene.height - 40) / extent[1]);
+  const wholeScale = () => Math.min(Math.max(scene.width - 60, 1) / extent[0], (scene.height - 40) / extent[1]);
+
+  function drawNow() {
+    if (!scene.points || !scene.width) return;
+    scene.view = { x: centre[0], y: centre[1], scale: zoom * wholeScale() };
+    paintMap(scene);
+    drawn();
+  }
 
   function draw() {
     if (waiting) return;
     waiting = true;
-    requestAnimationFrame(() => {
-      waiting = false;
-      if (!scene.points || !scene.width) return;
-      scene.view = { x: centre[0], y: centre[1], scale: zoom * wholeScale() };
-      paintMap(scene);
-      drawn();
-    });
+    requestAnimationFrame(() => ((waiting = false), drawNow()));
   }
 
   function look(newZoom, newCentre) {
     zoom = clamp(newZoom, 1, MOST_ZOOM);
     centre = newCentre.map((place, side) => clamp(place, -extent[side] / 2, extent[side] / 2));
-    scene.hovered = null;
+    hover(null);
     draw();
   }
 
@@ -77,11 +95,10 @@ function mapCanvas(scene, pick, drawn) {
   }
 
   const placeOf = (id) => Array.from(scene.points.subarray(2 * id, 2 * id + 2));
-  const isPlaced = (id) => Boolean(scene.points) && !placeOf(id).some(Number.isNaN);
 
   /** Zoom in on a token until its surroundings can be read. */
   function goTo(id) {
-    if (!isPlaced(id)) return;
+    if (!isPlaced(scene, id)) return;
     const [x, y] = placeOf(id);
     const from = (other) => Math.hypot(scene.points[2 * other] - x, scene.points[2 * other + 1] - y);
     const distances = Float32Array.from(scene.order, from).filter((distance) => distance > 0).sort();
@@ -91,7 +108,7 @@ function mapCanvas(scene, pick, drawn) {
 
   /** A token that was chosen elsewhere is brought into view. */
   function follow(id) {
-    if (isPlaced(id) && scene.view && !isInView(scene, id)) look(zoom, placeOf(id));
+    if (isPlaced(scene, id) && scene.view && !isInView(scene, id)) look(zoom, placeOf(id));
   }
 
   function setPoints(points) {
@@ -109,7 +126,7 @@ function mapCanvas(scene, pick, drawn) {
     const [context, image] = [canvas.getContext("2d"), new ImageData(canvas.width, canvas.height)];
     context.scale(ratio, ratio);
     Object.assign(scene, { width, height, ratio, context, image, theme: readTheme(canvas) });
-    draw();
+    drawNow(); // sizing a canvas wipes it, and this frame is about to be shown
   }
 
   function hover(id) {
@@ -142,7 +159,7 @@ function mapCanvas(scene, pick, drawn) {
 
   function onWheel(event) {
     // A notebook that is being scrolled past the map goes on scrolling.
-    if (!scene.view || event.timeStamp - scrolledAt < 300 || (event.deltaY > 0 && zoom === 1)) return;
+    if (!scene.view || event.timeStamp - scrolledAt < 300 || (event.deltaY >= 0 && zoom === 1)) return;
     event.preventDefault();
     zoomBy(2 ** -clamp((event.deltaY * (event.deltaMode ? 30 : 1)) / 200, -1, 1), pixel(event));
   }
@@ -186,10 +203,11 @@ function render({ model, el }) {
   onKeys(box, { Enter: () => ((enter = true), search()) });
 
   const methods = Object.entries(METHODS).map(([method, name]) => [method, button(name, () => act("show", { method }))]);
+  const toCurrent = button("Current", () => map.goTo(scene.marks.current), { title: "Zoom in on the current token" });
   const zoomButtons = [
     button("+", () => map.zoomBy(2), { "aria-label": "zoom in" }),
     button("−", () => map.zoomBy(0.5), { "aria-label": "zoom out" }),
-    button("Current", () => map.goTo(scene.marks.current), { title: "Zoom in on the current token" }),
+    toCurrent,
     button("All", map.reset, { title: "Show the whole map" }),
   ];
   const progress = make("span");
@@ -205,25 +223,27 @@ function render({ model, el }) {
   el.append(frame("wb-vocabulary tex2jax_ignore mathjax_ignore", ...parts, legend, readout, error.element));
 
   function describe() {
-    const { hovered, tokens, matches, visible } = scene;
+    const { hovered, tokens, marks, matches, visible } = scene;
     const matching = matches ? `${grouped(matches.length)} found · ` : "";
-    count.textContent = `${matching}${grouped(visible.length)} of ${grouped(tokens.kinds.length)} in view`;
+    count.textContent = `${matching}${grouped(visible.length)} of ${grouped(tokens.labels.length)} in view`;
     readout.classList.toggle("wb-quiet", hovered === null);
-    readout.textContent = hovered === null ? HELP : `${tokens.labels[hovered]}  (id ${hovered})`;
+    toCurrent.disabled = !isPlaced(scene, marks.current);
+    const named = (id) => make("bdi", "", {}, tokens.labels[id]); // a token may run from right to left
+    if (hovered !== null) readout.replaceChildren(named(hovered), `  (id ${hovered})`);
+    else if (!toCurrent.disabled) readout.replaceChildren(HELP);
+    else readout.replaceChildren("The current row, ", named(marks.current), ", has no place on this map");
   }
 
   let loaded = "";
   const load = oneAtATime(async () => {
     const method = model.get("_status").shown;
     if (method === loaded) return;
-    if (!scene.tokens) {
-      scene.tokens = readTokens(await ask(model, "tokens"));
-      const key = ([name, colour]) => make("span", "wb-kind", { style: `--wb-tone: ${colour}` }, name);
-      legend.replaceChildren(...(scene.tokens.legend.length > 1 ? scene.tokens.legend.map(key) : []), count);
-    }
+    scene.tokens ??= readTokens(await ask(model, "tokens"));
     const reply = await ask(model, "points", { method });
     loaded = method;
     note.textContent = reply.note;
+    scene.colouring = reply.positions ?? scene.tokens.colouring;
+    legend.replaceChildren(...legendOf(scene.colouring), count);
     map.setPoints(new Float32Array(reply.data));
     for (const [each, element] of methods) element.setAttribute("aria-pressed", each === method);
   });
@@ -257,10 +277,20 @@ function render({ model, el }) {
   }
   const { shown, making } = model.get("_status");
   if (!shown && !making) act("show", { method: "pca" });
-  return () => {
-    map.close();
-    if (model.get("_status").making === "tsne") ask(model, "stop"); // its cell was run again, or cleared
-  };
+  return map.close;
 }
 
-export default { render: inNotebook(render) };
+/** Called once for each widget, which may be shown in several places. */
+export default function () {
+  let views = 0;
+  function renderCounted({ model, el }) {
+    const close = render({ model, el });
+    views++;
+    return () => {
+      close();
+      views--;
+      if (!views && model.get("_status").making === "tsne") ask(model, "stop"); // its cell was run again, or cleared
+    };
+  }
+  return { render: inNotebook(renderCounted) };
+}

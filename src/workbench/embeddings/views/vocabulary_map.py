@@ -14,6 +14,8 @@ from workbench.core.progress import reported_to
 from workbench.core.text import plural, printable
 from workbench.core.types import Array
 from workbench.embeddings.projection import check_method, plane_columns
+from workbench.embeddings.views import position_colours
+from workbench.models.positions import Grid
 from workbench.tokens.vocabulary import SPACE
 from workbench.views.colours import GREY, PALETTE
 from workbench.views.widgets.base import Answering, asset, error_text, run, script
@@ -39,7 +41,8 @@ class _Work(NamedTuple):
 class VocabularyMap(Answering):
     """`rows` is `Embeddings.table` by id, and `project` makes the map of a method. `points` is the map that is shown.
 
-    Points are coloured by their text where the rows `are_tokens`. The rest is what a click, typing and Enter do.
+    Points are coloured by their text where the rows `are_tokens`, and by position in a position table. The rest is
+    what a click, typing and Enter do.
     """
 
     _esm = script(__package__, "vocabulary_map_paint.js", "vocabulary_map.js")
@@ -154,7 +157,8 @@ class VocabularyMap(Answering):
         """Pairs of float32 around (0, 0), at most 1 apart either way. A row with no place has NaN."""
         points = self._maps[method]
         xy = points.reindex(columns=plane_columns(points), fill_value=0.0).to_numpy()
-        placed = xy[np.isfinite(xy).all(axis=1)]
+        is_placed = np.isfinite(xy).all(axis=1)
+        placed = xy[is_placed]
         if len(placed):
             xy = (xy - (placed.min(axis=0) + placed.max(axis=0)) / 2) / (np.ptp(placed, axis=0).max() or 1)
         if method == "pca":
@@ -164,7 +168,30 @@ class VocabularyMap(Answering):
         if missing := len(xy) - len(placed):
             why = "not finite" if method == "pca" else "zero or not finite"
             note += f" · {plural(missing, 'row')} left out as {why}"
-        return {"note": note, "data": xy.astype("<f4").tobytes()}
+        reply: dict[str, Any] = {"note": note, "data": xy.astype("<f4").tobytes()}
+        if (positions := points.attrs.get("positions")) and len(placed):
+            reply["positions"] = _by_position(np.flatnonzero(is_placed), len(xy), positions.grid)
+        return reply
+
+
+def _by_position(placed: Array, count: int, grid: Grid | None) -> dict[str, Any]:
+    """The colours that `project().plot()` gives the `placed` rows, as a palette and each row's shade, with a key."""
+    palette, chosen = np.unique(position_colours.as_hex(position_colours.of_rows(placed, grid)), return_inverse=True)
+    shades = np.zeros(count, int)
+    shades[placed] = chosen
+    if grid:
+        title, picture = position_colours.GRID_TITLE, position_colours.of_patches(grid)
+        ends, others = ["0,0", f"{grid.height - 1},{grid.width - 1}"], [*grid.before, *grid.after]
+    else:
+        title, picture = position_colours.SEQUENCE_TITLE, position_colours.of_rows(np.arange(64), None)[None]
+        ends, others = [str(placed[0]), str(placed[-1])], []
+    other_kinds = ", ".join(dict.fromkeys(name.partition(" ")[0] for name in others))  # "register 3" is a register
+    return {
+        "palette": palette.tolist(),
+        "shades": shades.tolist(),
+        "key": {"title": title, "picture": list(map(position_colours.as_hex, picture)), "ends": ends},
+        "kinds": [(other_kinds, GREY)] if others else [],
+    }
 
 
 def _kind(text: str) -> str:

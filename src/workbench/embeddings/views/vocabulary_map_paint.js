@@ -1,5 +1,5 @@
-// Drawing the map of every row. A `scene` has the points, the tokens, the view and the theme, as vocabulary_map.js
-// sets them. Each frame goes through every point again, which takes a few milliseconds and needs no index.
+// Drawing the map of every row. A `scene` has the points, the tokens, their colouring, the view and the theme, as
+// vocabulary_map.js sets them. Each frame goes through every point again, which takes milliseconds and needs no index.
 
 const MOST_DISCS = 2500; // more points than this in view are written straight into an image
 const LABEL_HEIGHT = 14;
@@ -21,15 +21,21 @@ function locate(scene) {
 }
 
 const pixelOf = (scene, id) => [scene.pixels[2 * id], scene.pixels[2 * id + 1]];
+const isPlaced = ({ points }, id) => Boolean(points) && !Number.isNaN(points[2 * id] + points[2 * id + 1]);
+const isChosen = ({ marks }, id) => id === marks.current || marks.pinned.includes(id);
+const colourOf = ({ colouring }, id) => colouring.palette[colouring.shades[id]];
+
+/** Where colour shows position, a mark keeps its row's colour: any other would pass for another position. */
+const markColour = (scene, usual) => (id) => (scene.colouring.key ? colourOf(scene, id) : usual);
 
 function isInView(scene, id) {
   const [x, y] = pixelOf(scene, id);
   return x >= 0 && x < scene.width && y >= 0 && y < scene.height;
 }
 
-function paintDiscs({ context, pixels }, ids, radius, colourOf) {
+function paintDiscs({ context, pixels }, ids, radius, fillOf) {
   for (const id of ids) {
-    context.fillStyle = colourOf(id);
+    context.fillStyle = fillOf(id);
     context.beginPath();
     context.arc(pixels[2 * id], pixels[2 * id + 1], radius, 0, 2 * Math.PI);
     context.fill();
@@ -37,16 +43,16 @@ function paintDiscs({ context, pixels }, ids, radius, colourOf) {
 }
 
 /** Squares in an image. Each adds `opacity` to its pixels, so that crowded places are stronger. */
-function paintSpecks({ image, pixels, ratio }, ids, side, opacity, colours, kinds) {
+function paintSpecks({ image, pixels, ratio }, ids, side, opacity, { palette, shades }) {
   const cells = new Uint32Array(image.data.buffer);
   const [width, lastX, lastY] = [image.width, image.width - side, image.height - side];
   // A pixel's bytes are red, green, blue and opacity, so as one little-endian number they run backwards.
-  const packed = colours.map((hex) => parseInt(hex.match(/\w\w/g).reverse().join(""), 16));
+  const packed = palette.map((hex) => parseInt(hex.match(/\w\w/g).reverse().join(""), 16));
   for (let at = 0; at < ids.length; at++) {
     const id = ids[at];
     const x = Math.min(pixels[2 * id] * ratio, lastX) | 0;
     const y = Math.min(pixels[2 * id + 1] * ratio, lastY) | 0;
-    const colour = packed[kinds ? kinds[id] : 0];
+    const colour = packed[shades ? shades[id] : 0];
     for (let row = y; row < y + side; row++) {
       for (let cell = row * width + x; cell < row * width + x + side; cell++) {
         cells[cell] = (Math.min((cells[cell] >>> 24) + opacity, 255) << 24) | colour;
@@ -55,9 +61,9 @@ function paintSpecks({ image, pixels, ratio }, ids, side, opacity, colours, kind
   }
 }
 
-/** Every point in view by its kind. During a search they fade, and the `matches` stand out. */
+/** Every point in view in its colour. During a search they fade, and the `matches` stand out. */
 function paintPoints(scene, matches) {
-  const { context, image, visible, tokens, theme, ratio } = scene;
+  const { context, image, visible, colouring, theme, ratio } = scene;
   const room = Math.sqrt((scene.width * scene.height) / (visible.length || 1)); // pixels from point to point
   const radius = clamp(room / 7, 1.8, 3.5);
   const manyMatches = matches?.length > MOST_DISCS;
@@ -66,16 +72,17 @@ function paintPoints(scene, matches) {
     const side = Math.max(Math.round(clamp(room / 2, 1, 3) * ratio), 1);
     const opacity = clamp(room * 30, 50, 190) * (matches ? 0.25 : 1);
     image.data.fill(0);
-    paintSpecks(scene, visible, side, Math.round(opacity), tokens.colours, tokens.kinds);
-    if (manyMatches) paintSpecks(scene, matches, side, 255, [theme.match]);
+    paintSpecks(scene, visible, side, Math.round(opacity), colouring);
+    if (manyMatches) paintSpecks(scene, matches, side, 255, colouring.key ? colouring : { palette: [theme.match] });
     context.putImageData(image, 0, 0);
   } else {
-    context.globalAlpha = matches ? 0.45 : 0.8;
-    paintDiscs(scene, visible, radius, (id) => tokens.colours[tokens.kinds[id]]);
+    const [faded, usual] = colouring.key ? [0.12, 1] : [0.45, 0.8];
+    context.globalAlpha = matches ? faded : usual;
+    paintDiscs(scene, visible, radius, (id) => colourOf(scene, id));
     context.globalAlpha = 1;
   }
   const matchRadius = clamp(40 / Math.sqrt(matches?.length), 1.3, 4);
-  if (matches && !manyMatches) paintDiscs(scene, matches, matchRadius, () => theme.match);
+  if (matches && !manyMatches) paintDiscs(scene, matches, matchRadius, markColour(scene, theme.match));
 }
 
 /** The current token with a line to each neighbour, the pins, and the point under the pointer. */
@@ -83,7 +90,7 @@ function paintMarks(scene) {
   const { context, marks, theme } = scene;
   Object.assign(context, { strokeStyle: theme.ink, lineWidth: 1, globalAlpha: 0.35 });
   context.beginPath();
-  for (const id of marks.neighbours) {
+  for (const id of isPlaced(scene, marks.current) ? marks.neighbours : []) {
     context.moveTo(...pixelOf(scene, marks.current));
     context.lineTo(...pixelOf(scene, id));
   }
@@ -93,10 +100,11 @@ function paintMarks(scene) {
     paintDiscs(scene, ids, radius + 1.5, () => theme.ground);
     paintDiscs(scene, ids, radius, () => colour);
   };
-  ringed(marks.neighbours, 2.5, theme.ink);
+  paintDiscs(scene, marks.neighbours, 4, () => (scene.colouring.key ? theme.ink : theme.ground));
+  paintDiscs(scene, marks.neighbours, scene.colouring.key ? 3 : 2.5, markColour(scene, theme.ink));
   ringed(marks.pinned, 5, theme.pinned);
   ringed([marks.current], 6.5, theme.ink);
-  paintDiscs(scene, [marks.current], 4.5, () => theme.match);
+  paintDiscs(scene, [marks.current], 4.5, markColour(scene, theme.match));
   if (scene.hovered !== null) ringed([scene.hovered], 4, theme.ink);
 }
 
@@ -106,13 +114,18 @@ function placeLabels(scene, leading, others) {
   const [columns, rows] = [Math.ceil(width / CELL), Math.ceil(height / CELL)];
   const taken = new Uint8Array(columns * rows);
   const cellOf = (pixel, count) => clamp(Math.floor(pixel / CELL), 0, count - 1);
+  const cellAt = (id) => ((pixels[2 * id + 1] / CELL) | 0) * columns + ((pixels[2 * id] / CELL) | 0);
   const labels = new Map();
+  // A position table's points form curves and clumps, which a label would cut into.
+  const sparesPoints = Boolean(scene.colouring.key);
+  const dotted = new Uint8Array(taken.length);
+  if (sparesPoints) for (const id of scene.visible) dotted[cellAt(id)] = 1;
 
-  function isFree(left, top, right, bottom) {
+  function isFree(grid, left, top, right, bottom) {
     if (left < 0 || top < 0 || right > width || bottom > height) return false;
     const [first, last] = [cellOf(left, columns), cellOf(right, columns)];
     for (let row = cellOf(top, rows); row <= cellOf(bottom, rows); row++) {
-      for (let column = first; column <= last; column++) if (taken[row * columns + column]) return false;
+      for (let column = first; column <= last; column++) if (grid[row * columns + column]) return false;
     }
     return true;
   }
@@ -129,7 +142,9 @@ function placeLabels(scene, leading, others) {
     const [x, y] = pixelOf(scene, id);
     const length = (tokens.widths[id] ||= context.measureText(tokens.labels[id]).width);
     const corners = [[x + 8, y - 5], [x - 8 - length, y - 5], [x - length / 2, y - 19], [x - length / 2, y + 9]];
-    const corner = corners.slice(0, sides).find(([left, top]) => isFree(left, top, left + length, top + 10));
+    const clearOf = (grid) => ([left, top]) => isFree(grid, left, top, left + length, top + 10);
+    const free = corners.slice(0, sides).filter(clearOf(taken));
+    const corner = free.find(clearOf(dotted)) ?? (isChosen(scene, id) && free[0]);
     if (!corner) return;
     const [left, top] = corner;
     take(Math.min(left, x) - gap, top - gap, Math.max(left + length, x) + gap, top + 10 + gap);
@@ -142,23 +157,23 @@ function placeLabels(scene, leading, others) {
   const tried = new Uint8Array(taken.length); // in a crowd, one try from each cell is enough
   for (let at = 0; at < others.length; at++) {
     const id = others[at];
-    const cell = ((pixels[2 * id + 1] / CELL) | 0) * columns + ((pixels[2 * id] / CELL) | 0);
+    const cell = cellAt(id);
     if (gap && (taken[cell] || tried[cell])) continue;
     tried[cell] = 1;
-    offer(id, gap ? 1 : 4, gap);
+    offer(id, gap && !sparesPoints ? 1 : 4, gap);
   }
   scene.labels = labels;
 }
 
-function paintLabels({ context, labels, tokens, theme, marks, hovered }) {
+function paintLabels(scene) {
+  const { context, labels, tokens, theme, hovered } = scene;
   Object.assign(context, { fillStyle: theme.ground, globalAlpha: 0.72 });
   for (const { left, middle, length } of labels.values()) {
     context.fillRect(left - 1, middle - LABEL_HEIGHT / 2, length + 2, LABEL_HEIGHT);
   }
   context.globalAlpha = 1;
   for (const [id, { left, middle }] of labels) {
-    const isChosen = id === marks.current || marks.pinned.includes(id);
-    context.font = isChosen ? `bold ${theme.font}` : theme.font;
+    context.font = isChosen(scene, id) ? `bold ${theme.font}` : theme.font;
     context.fillStyle = id === hovered ? theme.accent : theme.ink;
     context.fillText(tokens.labels[id], left, middle);
   }

@@ -1,4 +1,4 @@
-// What a widget needs in order to live in a notebook. Each widget exports `{ render: inNotebook(render) }`.
+// What a widget needs in order to live in a notebook. Each widget gives anywidget `{ render: inNotebook(render) }`.
 
 const OURS = ".wb-widget, .wb-column, .wb-split";
 const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
