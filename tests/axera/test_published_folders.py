@@ -13,6 +13,7 @@ from workbench.axera.device.transfer import DevicePath
 from workbench.axera.layer_files import builds_in, numbers_in
 from workbench.axera.layout import EMBEDDINGS_BIN, Layout
 
+FIRST = "llama_p8_l0_together.axmodel"
 PROMPT = list(range(5, 25))
 KINDS = ["sliding_attention", "sliding_attention", "full_attention"]
 
@@ -99,15 +100,20 @@ def published(root, files):
     folder = write_hollow_folder(root / "build")
     (folder / "config.json").unlink()
     for name, text in ({"config.json": ""} | files).items():
-        (root / name).parent.mkdir(exist_ok=True)
-        (root / name).write_bytes(text.encode())
+        (root / name).parent.mkdir(exist_ok=True, parents=True)
+        (root / name).write_bytes(text.encode("gbk"))
     return folder
 
 
-SIZES, DEEPER = (json.dumps({"hidden_size": 16, "num_hidden_layers": count}) for count in (3, 9))
+def config_text(layers, **others):
+    return json.dumps({"hidden_size": 16, "num_hidden_layers": layers} | others)
+
+
+SIZES, DEEPER = config_text(3, vocab_size=32, num_attention_heads=4, num_key_value_heads=2), config_text(9)
 STATING_THREE = {
     "a script": {"run_ax650.sh": run_script()},
     "Windows line ends": {"run.sh": run_script().replace("\n", "\r\n")},
+    "carriage returns alone": {"run.sh": ("# For AX650\n" + run_script()).replace("\n", "\r")},
     "variables": {"run.sh": "A=./build/\nN='3' # all\n" + run_script("${A}", "$N", 0).replace("_num ", "_num=")},
     "a renamed folder": {"run.sh": run_script("as-published")},
     "a comment": {"run.sh": "# " + run_script(layers=9).replace("\\\n", "") + run_script()},
@@ -115,6 +121,16 @@ STATING_THREE = {
     "a script before a config": {"run.sh": run_script(), "config.json": '{"a": 1}', "tokenizer/config.json": DEEPER},
     "the tokenizer's config": {"config.json": '{"model_name": "a"}', "a_tokenizer/config.json": SIZES},
     "the top config": {"config.json": SIZES},
+    "a deeper model's tokenizer": {"run.sh": run_script(), "tokenizer/config.json": DEEPER},
+    "a shallower model's tokenizer": {"run.sh": run_script(), "tokenizer/config.json": config_text(2)},
+    "a wider build of that name": {"run_a.sh": run_script(), "run_b.sh": run_script("/opt/7b/build", 9, 64)},
+    "a deeper build of that name": {"run.sh": run_script() + run_script("./3b/build", 9), "3b/build/README.md": ""},
+    "defaults": {"run.sh": 'A="${A:-build}"; N=${1:-3}\n' + run_script("$A", "$N")},
+    "after a branch": {"run.sh": "if [ -f a ]; then\n  rm a\nfi\nN=3\n" + run_script(layers="$N")},
+    "comments in GBK": {"run.sh": "# 运行模型\n" + run_script()},
+    "a prompt of two lines": {"run.sh": run_script().replace("--axmodel", '--prompt "The #1;\nif so" --axmodel')},
+    "spaces after backslashes": {"run.sh": run_script().replace("\\\n", "\\ \n")},
+    "an array": {"run.sh": "OPTIONS=(\n" + run_script().replace("\\\n", "\n") + ")"},
 }
 
 
@@ -138,12 +154,30 @@ def test_a_lost_last_layer_is_found_by_the_files_around_the_build(tmp_path, file
         run_script(layers="$1"),
         run_script(layers=10**12),
         "A=$A$A$A$A\n" * 100 + run_script(layers="$A"),
+        run_script("as-published") + run_script("not-downloaded", 9),
+        "if [ $1 = small ]; then\nA=build\nN=3\nelse\nA=deep\nN=9\nfi\n" + run_script("$A", "$N"),
+        "N=9\ncase $1 in\n  small) N=3 ;;\nesac\n" + run_script(layers="$N"),
     ],
-    ids=["wider", "shallower", "another family", "an argument", "absurd", "swelling"],
+    ids=["wider", "shallower", "another family", "an argument", "absurd", "swelling", "at odds", "if", "case"],
 )
 def test_a_script_that_is_not_about_the_build_settles_nothing(tmp_path, script):
     folder = published(tmp_path / "repository", {"run.sh": script})
     assert errors(folder.parent) == [] and Layout.find(folder.parent).doubt_about_layers
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.json": config_text(9, vocab_size=5000)},
+        {"config.json": config_text(9, vocab_size=32, num_attention_heads=4, num_key_value_heads=1)},
+        {"config.json": config_text(9, patch_size=14)},
+        {"config.json": config_text(9, template_filename_axmodel=FIRST.replace("l0", "l%d")), FIRST: ""},
+    ],
+    ids=["another vocabulary", "another cache", "a vision model", "the build above"],
+)
+def test_another_model_s_config_in_the_folder_above_settles_nothing(tmp_path, files):
+    folder = published(tmp_path / "models", files)
+    assert errors(folder) == [] and Layout.find(folder).doubt_about_layers
 
 
 def test_corrupt_scripts_give_findings_and_no_exception(tmp_path):
@@ -160,7 +194,7 @@ def test_load_refuses_a_lost_last_layer_and_warns_where_it_cannot_know(tmp_path,
     folder = standin.compile_model(wb.example(), root / "build")
     expected, names = logits(device, root), Layout.find(root).layer_names
     (folder / "config.json").write_text("")
-    with pytest.warns(UserWarning, match="No config or run script states how many layers"):
+    with pytest.warns(UserWarning, match="No config or run script settles how many layers"):
         np.testing.assert_array_equal(logits(device, root), expected)
     (root / "run.sh").write_text(run_script(layers=len(names), hidden=128))
     np.testing.assert_array_equal(logits(device, root), expected)

@@ -1,56 +1,89 @@
 """The number of layers of a build whose config is silent, from the other files that AXERA publishes with it.
 
 No known field of a compiled model says how many layers there are. A repository's `run_*.sh` does, on the runtime's
-command line, and so may a config beside the tokenizer or in the folder above.
+command line, and so may a config beside the tokenizer or in the folder above. Any of them may be about another model.
 """
 
 import posixpath
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from workbench.axera import settings
+from workbench.axera import run_scripts, settings
+from workbench.axera.layer_files import numbered
 from workbench.core.errors import WorkbenchError
-from workbench.core.folders import Folder, read_json, read_text
-from workbench.core.sources import ByteSource
+from workbench.core.folders import Folder, read_json
+from workbench.models.config import Config, stated_heads
+from workbench.models.families import family_of
+from workbench.models.layer_settings import LINEAR
 
-_LARGEST_SCRIPT = 64 << 10
-_LONGEST_VALUE = 1000  # or variables made of variables could grow without end
-_COMMENT = re.compile(r"(?:^|\s)#.*")
-_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?(\w+)=(\S+)\s*")
-_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
-_OPTION = re.compile(r"--(template_filename_axmodel|axmodel_num|tokens_embed_size)[=\s]+(\S+)")
+_ENCODER_KEYS = {"patch_size", "image_size", "num_mel_bins"}  # of a model for images or sound
 
 
 class Stated(NamedTuple):
-    """The greater of two is the better evidence."""
-
-    names_the_folder: bool  # otherwise it only has the layers' hidden size
     layers: int
     where: str
 
 
-def stated_nearby(places: Sequence[Folder], template: str, hidden: int | None, present: int) -> Stated | None:
-    """`places` start with the build's own folder. `present` is one more than the highest layer that is there."""
+class Compiled(NamedTuple):
+    """What a build's own files show. A size is None where the model that has it is absent or damaged."""
+
+    template: str
+    layers: int  # one more than the highest that is there
+    hidden: int | None
+    kv_width: int | None  # of the first layer
+    vocabulary: int | None
+
+
+def stated_nearby(places: Sequence[Folder], build: Compiled) -> Stated | None:
+    """`places` start with the build's own folder. What names that folder comes before what only has its sizes."""
     folder_name = posixpath.basename(places[0].name.replace("\\", "/").rstrip("/"))
-    found = []
+    naming, alike = [], []
     for place, where, config in _descriptions(places):
         with suppress(WorkbenchError):
-            path, name = posixpath.split(str(config.get("template_filename_axmodel") or ""))
-            named, count = posixpath.basename(path), settings.layer_count(config)
-            if not count or name not in ("", template):
+            template = posixpath.normpath(str(config.get("template_filename_axmodel") or ""))
+            path, name = posixpath.split(template)
+            count, hidden = settings.layer_count(config), settings.positive(config, *settings.HIDDEN_KEYS)
+            if not count or name not in (".", build.template) or (hidden and build.hidden and hidden != build.hidden):
                 continue
-            is_alike = hidden and settings.positive(config, *settings.HIDDEN_KEYS) == hidden and count >= present
-            if named and named == folder_name:
-                found.append(Stated(True, count, where))
-            elif is_alike and f"{named}/" not in place.entries():  # or it is about that other build
-                found.append(Stated(False, count, where))
-    return max(found, default=None)
+            if _is_another_build(template, place.entries(), "" if place is places[0] else folder_name):
+                continue
+            if path and posixpath.basename(path) == folder_name:
+                naming.append(Stated(count, where))
+            elif count >= build.layers and _has_sizes(config, count, build):
+                alike.append(Stated(count, where))
+    found = naming or alike
+    deepest = max(found, default=None)
+    if deepest and deepest.layers > build.layers and any(stated.layers == build.layers for stated in found):
+        return None  # whole by one file, and short by another
+    return deepest
 
 
-def _descriptions(places: Sequence[Folder]) -> Iterator[tuple[Folder, str, dict[str, Any]]]:
+def _is_another_build(template: str, entries: Sequence[str], own_folder: str) -> bool:
+    """Whether the template leads elsewhere among the entries. `own_folder` is empty if they are the build's own."""
+    first, slash, _ = template.partition("/")
+    if slash:
+        return first != own_folder and f"{first}/" in entries
+    return bool(own_folder) and numbered(template, 0) in entries
+
+
+def _has_sizes(config: Config, layers: int, build: Compiled) -> bool:
+    """Many models share a hidden size, so the vocabulary and the KV cache must agree too."""
+    if not build.hidden or settings.positive(config, *settings.HIDDEN_KEYS) != build.hidden:
+        return False
+    vocabulary = settings.positive(config, *settings.VOCABULARY_KEYS)
+    if not vocabulary and config.keys() & _ENCODER_KEYS:
+        return False
+    if vocabulary and build.vocabulary and abs(vocabulary - build.vocabulary) > build.vocabulary // 20:  # past padding
+        return False
+    heads = stated_heads({**family_of(config).defaults, **config})
+    if not (heads and heads.size and build.kv_width) or settings.layer_types(config, layers)[0] == LINEAR:
+        return True  # linear attention keeps a state in the cache's place
+    return heads.key_values * heads.size == build.kv_width
+
+
+def _descriptions(places: Sequence[Folder]) -> Iterator[tuple[Folder, str, Config]]:
     """Each config and each command of a script, with its folder and file. What cannot be read says nothing."""
     for place in places:
         entries = []
@@ -61,22 +94,6 @@ def _descriptions(places: Sequence[Folder]) -> Iterator[tuple[Folder, str, dict[
         for name in names:
             with suppress(WorkbenchError, OSError):
                 source = place.source(name)
-                configs = _commands(source) if name.endswith(".sh") else [settings.flat_config(read_json(source))]
+                is_script = name.endswith(".sh")
+                configs = run_scripts.options_in(source) if is_script else [settings.flat_config(read_json(source))]
                 yield from ((place, source.name, config) for config in configs)
-
-
-def _commands(script: ByteSource) -> Iterator[dict[str, Any]]:
-    """The options on each line, which have the names of the config's keys. The script is only read, never run."""
-    if script.size > _LARGEST_SCRIPT:
-        return
-    lines = [_COMMENT.sub("", line) for line in re.sub("[\"']", "", read_text(script)).splitlines()]
-    variables: dict[str, str] = {}
-
-    def expanded(text: str) -> str:
-        return _VARIABLE.sub(lambda use: variables.get(use[1], use[0]), text[:_LONGEST_VALUE])[:_LONGEST_VALUE]
-
-    for line in "\n".join(lines).replace("\\\n", " ").splitlines():
-        if assignment := _ASSIGNMENT.fullmatch(line):
-            variables[assignment[1]] = expanded(assignment[2])
-        elif options := _OPTION.findall(line):
-            yield {key: expanded(value) for key, value in options}

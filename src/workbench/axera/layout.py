@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.axera import settings
-from workbench.axera.layer_count import Stated, stated_nearby
+from workbench.axera.layer_count import Compiled, Stated, stated_nearby
 from workbench.axera.layer_files import LAYER_FILE, NUMBER, builds_in, has_prefill, numbered, numbers_in
 from workbench.core import dtypes
 from workbench.core.errors import ArgumentError, FormatError, NotFoundError, WorkbenchError
@@ -22,6 +22,7 @@ from workbench.core.text import plural, shape_text, some
 from workbench.formats.axmodel import Build
 from workbench.formats.files import read_file
 from workbench.formats.numpy import npy
+from workbench.models.config import size_of
 from workbench.storage.files import File
 from workbench.storage.local import LocalFolder
 from workbench.storage.locating import locate
@@ -66,9 +67,12 @@ class Layout:
         return cls(root, folder, _with_attention(own, beside), config is not None, tuple(unread))
 
     def _describing_layers(self, configs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """The first config with the layers' hidden size. A tokenizer may have come from a model of another size."""
+        """The first config with the layers' hidden size and number. A tokenizer may come from another model."""
         hidden = self._compiled_size(self._first_layer, "input")
-        return next((config for config in configs if hidden and config.get("hidden_size") == hidden), {})
+        if not hidden:
+            return {}
+        alike, fitting = (config for config in configs if config.get("hidden_size") == hidden), (None, self.layer_count)
+        return next((config for config in alike if size_of(config, *settings.LAYER_KEYS) in fitting), {})
 
     @property
     def places(self) -> list[Folder]:
@@ -126,15 +130,21 @@ class Layout:
     def stated_layers(self) -> Stated | None:
         """The number of layers in the config, in Gemma 4's table, or else in the scripts and configs nearby."""
         if count := settings.layer_count(self.config):
-            return Stated(True, count, "the config")
+            return Stated(count, "the config")
         if not self.layer_names:
             return None
         with suppress(WorkbenchError):  # a fault in the table is reported where the table is needed
             if self.per_layer_size and (table := self.side_file("table")).shape[1] % self.per_layer_size == 0:
-                return Stated(True, table.shape[1] // self.per_layer_size, table.source.name)
+                return Stated(table.shape[1] // self.per_layer_size, table.source.name)
         places = self.places if self.folder is not self.root else list(filter(None, [self.root, self.root.parent]))
-        hidden = self._compiled_size(self._first_layer, "input")
-        return stated_nearby(places, posixpath.basename(str(self.template)), hidden, max(self.layer_names) + 1)
+        build = Compiled(
+            posixpath.basename(str(self.template)),
+            max(self.layer_names) + 1,
+            self._compiled_size(self._first_layer, "input"),
+            self._compiled_size(self._first_layer, "K_cache_out"),
+            self._compiled_size(self.post, "output"),
+        )
+        return stated_nearby(places, build)
 
     @property
     def layer_count(self) -> int:
@@ -147,7 +157,7 @@ class Layout:
         if not self.layer_names or self.stated_layers or self.config.get("layer_types"):
             return None
         return (
-            f"No config or run script states how many layers {self.folder.name} should have, so the "
+            f"No config or run script settles how many layers {self.folder.name} should have, so the "
             f"{self.layer_count:,} that are here are taken for all. If the last ones were lost, the text will be "
             "wrong. Pass the model's config as config=, or put axmodel_num in config.json."
         )
