@@ -89,6 +89,13 @@ def test_caffe2_s_momentum_is_no_parameter(tmp_path):
     assert " 152 parameters" in repr(wb.open(written(tmp_path, "caffe2.pkl")))
 
 
+def test_a_weight_that_is_only_called_momentum_is_a_parameter():
+    names = ["memory.gate_w_momentum", "params/cell/beta_s_momentum", "to_momentum.weight", "momentum", "conv1_w"]
+    state = ["conv1_w_momentum", "blobs.gpu_0/res2_0_bn_s_momentum", "blobs.gpu_0/res2_1_bn_s_momentum"]
+    store = wb.open({name: np.ones(1) for name in names + state})
+    assert " 5 parameters, 3 optimiser values" in repr(store)
+
+
 @pytest.mark.parametrize("protocol", range(6))
 def test_values_of_any_length_across_the_readers_window(tmp_path, protocol):
     rng = random.Random(protocol)

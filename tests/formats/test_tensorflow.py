@@ -19,6 +19,7 @@ from tests.formats.suite import (
 )
 from tests.formats.tensorflow_files import bundle, expected, index_file
 from tests.server import serve
+from workbench.formats.tensorflow.names import shown_names
 from workbench.models.parts import Part, part_of
 
 DATA = "model.data-00000-of-00001"
@@ -64,6 +65,17 @@ def test_values_are_those_that_tensorflow_reads(written, prefix):
 @pytest.mark.parametrize("folder", ["run", "slots", "saved2"])
 def test_keras_variables_have_their_own_names_and_slots_count_apart(written, folder):
     assert weights(wb.open(written / folder)) == {"head/kernel", "head/bias"}
+
+
+@pytest.mark.parametrize("optimiser", ["model/optimizer", "opt"])
+def test_keras_3_s_weights_are_not_the_state_of_the_optimiser_that_leads_to_them(optimiser):
+    """The keys are as TensorFlow 2.22 writes them. It takes the shortest path to each variable."""
+    paths = ["_trainable_variables/0", "_trainable_variables/1", "_variables/2", "_iterations"]
+    keys = [f"{optimiser}/{path}/.ATTRIBUTES/VARIABLE_VALUE" for path in paths]
+    own = ["small/head/kernel", "class_token", "adam/small_head_kernel_momentum", "adam/iteration"]
+    names = shown_names(keys, dict(zip(keys, own, strict=True)))
+    assert names[0] == "small/head/kernel"
+    assert [part_of(name, 2) for name in names] == [Part.WEIGHTS] * 2 + [Part.OPTIMISER] * 2
 
 
 def test_the_slots_of_tensorflow_1_count_apart(written):

@@ -33,9 +33,11 @@ _TENSORFLOW_SLOTS = (
 )
 OPTIMISER = re.compile(
     r"(?<![^./])(?:\w+_)?(?:optim(?:i[sz]ers?)?(?:_\w+|\d+|[GD])?|opt_states?|param_groups)(?![^./])"
+    r"(?!/_trainable_variables/)"  # TensorFlow may reach a Keras 3 model's own weights through its optimiser
     r"|(?<![^./])state[./](?:\d+|\*)[./](?!weight$|bias$)[^./]+$"  # torch's layout, under any key
     r"|(?<![^./])(?:weight|bias)\.step$|(?<![^./])(?:kernel|bias|scale|embedding)/(?:mu|nu|trace)$"  # by parameter
-    r"|_[wbs]_momentum$"  # Caffe2's, of a weight, a bias or a scale
+    r"|(?:^[^./]+|(?<![^./])blobs\.[^.]+)_[wbs]_momentum$"  # Caffe2's, of a weight, a bias or a scale
+    r"|/_(?:iterations|learning_rate)$"  # Keras 3's, in a TensorFlow checkpoint
     rf"|(?<![^./])(?:{'|'.join(_OPTIMISER_SLOTS)})$"
     rf"|(?-i:/(?:{'|'.join(_TENSORFLOW_SLOTS)})(?:_\d|_\*)?$|(?<![^/])beta[12]_power(?:_\d+|_\*)?$)",
     re.I,

@@ -26,11 +26,14 @@ def variable_names(graph: Span) -> dict[str, str]:
 def shown_names(keys: list[str], own_names: Mapping[str, str]) -> list[str]:
     paths = [key.removesuffix(_VALUE) for key in keys]
     proposed = {}
+    counters = (path for path in paths if path.endswith("/_iterations"))  # an optimiser's, whatever it was called
+    optimisers = {f"{path.rpartition('/')[0]}/_variables" for path in counters}
     for key, path in zip(keys, paths, strict=True):
         name = own_names.get(key, "")
         is_metric = "keras_api/metrics/" in path
         if _SLOT not in path and _COUNTING.search(path) and "/" in name and not is_metric:
-            proposed[path] = f"optimizer/{name}" if OPTIMISER.search(path) and not OPTIMISER.search(name) else name
+            is_state = OPTIMISER.search(path) or path.rpartition("/")[0] in optimisers
+            proposed[path] = f"optimizer/{name}" if is_state and not OPTIMISER.search(name) else name
     counts = Counter(proposed.get(path, path) for path in paths)
     names = {path: name for path, name in proposed.items() if counts[name] == 1}
 
