@@ -93,6 +93,8 @@ def test_blockwise_weights_are_those_that_litert_computes_with(written, name):
         store.select("w").dequantize()
     with pytest.raises(wb.WorkbenchError, match="only its TFLite file"):
         wb.open(store.to_numpy()).dequantize()
+    with pytest.raises(wb.WorkbenchError, match=r"has no int4.*Call dequantize\(\) first"):
+        store.save(written / "codes.safetensors")
 
 
 CODES, SCALES = np.int8([[1, 2, 3, 4], [5, 6, 7, 8]]), np.float16([[1, 10], [-1, 0.5]])

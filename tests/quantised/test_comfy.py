@@ -1,6 +1,7 @@
 """ComfyUI's quantised layers."""
 
 import json
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +11,7 @@ from safetensors.numpy import save_file
 import workbench as wb
 from tests.formats.suite import outcomes_of_corruption
 from tests.quantised.checks import assert_dequantises, saved
-from workbench.quantised.settings import COMFY_KEY
+from workbench.formats.comfy_metadata import COMFY_KEY
 
 ROTATED = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
 
@@ -89,6 +90,23 @@ def test_fp8_leaves_no_settings_behind(tmp_path):
     assert_dequantises(store, "ComfyUI FP8", {"a.weight": codes.astype(np.float32) / 2})
 
 
+def zipped(folder):
+    with zipfile.ZipFile(folder / "m.zip", "w") as archive:
+        for name in ("first", "second"):
+            archive.write(folder / "comfy.safetensors", f"{name}.safetensors")
+    return wb.open(folder / "m.zip")
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_settings_in_the_metadata_of_an_archive_s_members(tmp_path, prefix):
+    tensors = int8_layer(ROTATED)
+    with_metadata(tmp_path, {prefix + name: array for name, array in tensors.items()}, {"a": ROTATED})
+    weight = wb.open(tensors).dequantize()["a.weight"].numpy()
+    expected = {f"{name}.{prefix}a.weight": weight for name in ("first", "second")}
+    for store in (archive := zipped(tmp_path), archive.save(tmp_path / "out.safetensors")):
+        np.testing.assert_equal(store.dequantize().to_numpy(), expected)
+
+
 def test_nvfp4_is_not_taken_for_model_optimizer_s(tmp_path):
     """The tensors have the same names and shapes, but ComfyUI's nibbles and scales are in another order."""
     tensors = {
@@ -97,12 +115,12 @@ def test_nvfp4_is_not_taken_for_model_optimizer_s(tmp_path):
         "a.weight_scale_2": np.ones((), np.float32),
         "a.comfy_quant": marker({"format": "nvfp4"}),
     }
-    for store in (wb.open(tensors), with_metadata(tmp_path, tensors, {"a": {"format": "nvfp4"}})):
+    for store in (wb.open(tensors), with_metadata(tmp_path, tensors, {"a": {"format": "nvfp4"}}), zipped(tmp_path)):
         with pytest.raises(wb.WorkbenchError, match="ComfyUI's format 'nvfp4'"):
             store.dequantize()
-    store = with_entry(tmp_path, tensors, '{"layers": {"a": {"format": "nvf')
-    with pytest.raises(wb.WorkbenchError, match=f"{COMFY_KEY} in the metadata, are not valid JSON"):
-        store.dequantize()
+    for store in (with_entry(tmp_path, tensors, '{"layers": {"a": {"format": "nvf'), zipped(tmp_path)):
+        with pytest.raises(wb.WorkbenchError, match=f"{COMFY_KEY} in the metadata, are not valid JSON"):
+            store.dequantize()
 
 
 @pytest.mark.parametrize(
@@ -140,7 +158,12 @@ def test_corrupt_settings_give_weights_or_our_error(tmp_path):
     def in_the_metadata(data):
         return with_entry(tmp_path, tensors, data.decode(errors="replace"))
 
-    for settings, write in ((ROTATED, in_a_tensor), ({"layers": {"a": ROTATED}}, in_the_metadata)):
+    def in_an_archive(data):
+        in_the_metadata(data)
+        return zipped(tmp_path)
+
+    entry = {"layers": {"a": ROTATED}}
+    for settings, write in ((ROTATED, in_a_tensor), (entry, in_the_metadata), (entry, in_an_archive)):
         assert outcomes_of_corruption(json.dumps(settings).encode(), write, use=dequantises) == {True, False}
 
 

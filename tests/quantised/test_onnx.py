@@ -136,6 +136,15 @@ def test_a_model_in_an_archive_keeps_its_graph(tmp_path):
     with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
         archive.write(tmp_path / "m.onnx", "net.onnx")
     np.testing.assert_equal(wb.open(tmp_path / "m.zip").dequantize().to_numpy(), {"net.w": run()})
+    wb.open({"a.weight": np.ones((1, 2), ml_dtypes.float8_e4m3fn), "a.weight_scale": np.array(2, "f4")}).save(
+        tmp_path / "b.safetensors"
+    )
+    with zipfile.ZipFile(tmp_path / "m.zip", "a") as archive:
+        archive.write(tmp_path / "b.safetensors", "fp8.safetensors")
+    store = wb.open(tmp_path / "m.zip")
+    np.testing.assert_equal(store.dequantize().to_numpy(), {"net.w": run(), "fp8.a.weight": [[2, 2]]})
+    with pytest.raises(wb.WorkbenchError, match=r"edit the weights that it gives\.$"):  # no new prefix would do
+        store.rename(lambda name: f"model.{name}")
 
 
 def test_codes_stay_with_their_graph(tmp_path):

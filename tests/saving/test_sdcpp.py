@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import workbench as wb
 from tests.quantised.test_comfy import ROTATED, int8_layer, marker
-from workbench.quantised.settings import COMFY_KEY
+from workbench.formats.comfy_metadata import COMFY_KEY
 
 ARRAYS = {
     "half": np.ones((2, 3), "f2"),

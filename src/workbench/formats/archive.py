@@ -11,7 +11,7 @@ from workbench.core.checkpoint import Checkpoint, Finding, Gap
 from workbench.core.errors import FormatError, LimitError
 from workbench.core.folders import Folder
 from workbench.core.text import some
-from workbench.formats import files, registry, unknown
+from workbench.formats import comfy_metadata, files, registry, unknown
 from workbench.formats.hdf5 import keras_index
 from workbench.formats.model_folder import SIDE_FILE, WEIGHT_SUFFIXES
 from workbench.formats.onnx.quantisation import Quantisation
@@ -86,7 +86,7 @@ def read(file: File) -> Checkpoint:
     return Checkpoint(
         joined.listing,
         "archive",
-        joined.metadata,
+        {**joined.metadata, **comfy_metadata.joined_entry({_start(prefixes[name]): parts[name] for name in parts})},
         findings=(*findings, *joined.findings),
         absent=joined.absent,
         extra=Quantisation.join(graphs) if graphs else None,
@@ -146,10 +146,14 @@ def _prefixes(parts: Mapping[str, Checkpoint]) -> dict[str, str]:
     return short if len(set(short.values())) == len(short) else whole
 
 
+def _start(prefix: str) -> str:
+    return f"{prefix}." if prefix else ""
+
+
 def _under(prefix: str, member: str, part: Checkpoint, archive: File) -> Checkpoint:
     listing, parent = part.listing, posixpath.join(archive.name, posixpath.dirname(member), "")
     is_lone = listing.names.tolist() == [PurePosixPath(member).stem]  # a bare array is named after its file already
-    start = f"{prefix}." if prefix else ""
+    start = _start(prefix)
 
     def rename(name: str) -> str:
         return prefix if is_lone else start + name

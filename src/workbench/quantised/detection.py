@@ -18,12 +18,13 @@ from workbench.core.sources import reading
 from workbench.core.text import printable, some
 from workbench.core.tiles import Shape
 from workbench.core.types import Array
+from workbench.formats.comfy_metadata import COMFY_KEY
 from workbench.formats.onnx.quantisation import Quantisation
 from workbench.formats.tensorflow import lite
 from workbench.quantised import bitsandbytes, comfy, compressed_tensors, fp4, fp8, gptq, mlx, onnx, tflite
 from workbench.quantised.module import ACTIVATION_ENDINGS, Layout, Module
 from workbench.quantised.packing import ModuleGroup, Packing, incomplete_modules
-from workbench.quantised.settings import COMFY_KEY, Settings, method_of
+from workbench.quantised.settings import Settings, method_of
 
 LAYOUTS = tuple(
     layout for scheme in (comfy, fp8, gptq, bitsandbytes, fp4, compressed_tensors, mlx) for layout in scheme.LAYOUTS
@@ -90,6 +91,7 @@ class _Search:
         self.torch_metadata = checkpoint.metadata if checkpoint.format == "pytorch" else {}
         self.remote = bool(checkpoint.folder and checkpoint.folder.remote)
         self.graph = checkpoint.extra if isinstance(checkpoint.extra, Quantisation) else None
+        self.is_archive = checkpoint.format == "archive"
         self.absent = (checkpoint.selected_from or checkpoint).absent
         self.claims: list[tuple[list[str], Array]] = []
         self.schemes: Counter[str] = Counter()
@@ -101,9 +103,10 @@ class _Search:
         self._check_methods()
         if self.graph:
             found = self._find_in_graph(self.graph)
+        if self.graph and not self.is_archive:  # an archive's other members may be packed in any way
             self._check_leftovers()  # of several files that were opened together, only the first gives its graph
         elif not self.problems and _CODE_DTYPES.intersection(dtype.name for dtype in set(listing.dtypes.tolist())):
-            found = [group for layout in LAYOUTS if (group := self._find(layout))]
+            found += [group for layout in LAYOUTS if (group := self._find(layout))]
             self._check_leftovers()
             self._check_absent()
             self._check_comfy_entry(found)

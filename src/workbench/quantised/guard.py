@@ -14,6 +14,7 @@ from workbench.core.checkpoint import Checkpoint
 from workbench.core.errors import ArgumentError
 from workbench.core.listing import Listing
 from workbench.core.types import Array
+from workbench.formats.onnx.quantisation import Quantisation
 from workbench.quantised.detection import detect
 from workbench.quantised.packing import Packing, incomplete_modules
 
@@ -51,7 +52,8 @@ def _require_same_modules(verb: str, before: Checkpoint, packing: Packing, after
     for module in _modules(after.listing, repacked, new) if repacked else ():
         if is_mended or module.weight_key in known_weights:
             sound_rows.update(module.rows)
-    hint = "" if before.format in ("onnx", "tflite") else " Or give all of the module's tensors one new prefix."
+    has_fixed_names = isinstance(before.extra, Quantisation) or packing.settings.comfy_layers
+    hint = "" if has_fixed_names else " Or give all of the module's tensors one new prefix."
     members = {old[row]: row for row in np.flatnonzero(packing.is_member).tolist()}
     for row, identity in enumerate(new):
         if row not in sound_rows and identity in members:

@@ -10,13 +10,13 @@ from workbench.core.errors import FormatError
 from workbench.core.folders import Folder
 from workbench.core.text import shape_text
 from workbench.core.tiles import Shape
+from workbench.formats.comfy_metadata import COMFY_KEY, NETWORK
 from workbench.models.config import TEXT_KEY
 from workbench.models.families import by_model_type
 
 Options = Mapping[str, Any]
 NEEDS_CONFIG = "open the model's folder, with its config.json"
 
-COMFY_KEY = "_quantization_metadata"  # in a safetensors file's metadata
 
 _KEYS = ("quantization", "quantization_config", "compression_config")  # MLX's, transformers', and an older one
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # from before config.json held them
@@ -84,9 +84,7 @@ class Settings:
     def comfy_layer(self, prefix: str) -> bytes:
         """The JSON that the metadata has for a module, if any. It may name the module from inside its network."""
         module = prefix.removesuffix(".")
-        return self.comfy_layers.get(module) or self.comfy_layers.get(
-            module.removeprefix("model.diffusion_model."), b""
-        )
+        return self.comfy_layers.get(module) or self.comfy_layers.get(module.removeprefix(NETWORK), b"")
 
     def is_conv1d(self, name: str) -> bool:
         """Whether a weight, or a module's prefix, is one of GPT-2's (in, out) matrices."""

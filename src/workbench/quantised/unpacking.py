@@ -17,13 +17,14 @@ from workbench.core.layout import transpose
 from workbench.core.listing import Listing
 from workbench.core.sources import reading
 from workbench.core.tiles import Shape
+from workbench.formats.comfy_metadata import COMFY_KEY
 from workbench.formats.onnx.quantisation import Quantisation
 from workbench.models.families import may_be_transposed
 from workbench.models.roles import Role, role_of
 from workbench.quantised.detection import detect, refusal
 from workbench.quantised.module import Module
 from workbench.quantised.packing import ModuleGroup, Packing
-from workbench.quantised.settings import COMFY_KEY, NEEDS_CONFIG, without_quantisation
+from workbench.quantised.settings import NEEDS_CONFIG, without_quantisation
 
 
 def dequantize(checkpoint: Checkpoint, dtype: Any = None) -> Checkpoint:

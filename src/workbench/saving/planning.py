@@ -10,10 +10,10 @@ from workbench.core import dtypes
 from workbench.core.checkpoint import Checkpoint
 from workbench.core.dtypes import DType
 from workbench.core.errors import ArgumentError
-from workbench.core.listing import Listing
 from workbench.core.scan import ExecutorLike
 from workbench.core.text import plural, some
 from workbench.formats.writing import Writer
+from workbench.quantised.detection import detect
 from workbench.quantised.guard import require_whole_modules
 from workbench.saving import completeness, saved_metadata, sdcpp, shards, side_files, streaming, translating, writing
 from workbench.saving.folder_plan import add_folder
@@ -24,6 +24,7 @@ from workbench.saving.plan import LeftOut, SavePlan
 from workbench.saving.target import SAFETENSORS, Target, resolve_target
 from workbench.storage.atomic import PathLike
 
+_DEQUANTISE = "They belong to quantised weights. Call dequantize() first, or pass --dequantize on the command line."
 _WIDER = {  # the narrowest dtypes of each kind that hold every value of those that a format lacks
     "bool": ("int8",),
     "int": ("int16", "int32", "int64"),
@@ -61,7 +62,7 @@ def plan_save(checkpoint: Checkpoint, target: Target, options: SaveOptions, exec
     listing = checkpoint.listing
     require_whole_modules(checkpoint)
     streaming.require_writable(listing)
-    _check_dtypes(listing, target.writer(checkpoint), target.format.name)
+    _check_dtypes(checkpoint, target.writer(checkpoint), target.format.name)
 
     plan = SavePlan(target, side_files.own_files(checkpoint), tensors=translated.checkpoint.listing)
     plan.notes += [*translated.notes, *notes_on_missing]
@@ -92,13 +93,16 @@ def _shard_bytes(target: Target, options: SaveOptions) -> int | None:
     return shards.parse_size(options.max_shard_size)
 
 
-def _check_dtypes(listing: Listing, writer: Writer, format: str) -> None:
+def _check_dtypes(checkpoint: Checkpoint, writer: Writer, format: str) -> None:
+    listing = checkpoint.listing
     for dtype in pd.unique(listing.dtypes):
         if not writer.can_name(dtype):
             names = listing.names[listing.dtypes == dtype]
+            is_packed = (packing := detect(checkpoint)) and packing.is_member[listing.rows[names[0]]]
+            way_out = _DEQUANTISE if is_packed else _way_out(dtype, names[0], writer)
             raise ArgumentError(
                 f"The {format} format has no {dtype}, the dtype of {plural(len(names), 'tensor')} "
-                f"({some(names, 3)}). {_way_out(dtype, names[0], writer)}"
+                f"({some(names, 3)}). {way_out}"
             )
         if (ragged := (listing.dtypes == dtype) & (listing.params % dtype.block_values != 0)).any():
             raise ArgumentError(

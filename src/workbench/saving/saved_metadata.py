@@ -11,13 +11,13 @@ from workbench.core.errors import ArgumentError
 from workbench.core.secrets import holds_secret
 from workbench.core.text import some
 from workbench.formats.base import Format
+from workbench.formats.comfy_metadata import COMFY_KEY
 from workbench.formats.gguf.metadata import Metadata, peek
 from workbench.formats.gguf.writer import GgufWriter, model_field
 from workbench.formats.numpy.writer import NpzWriter
 from workbench.formats.pytorch.writer import PytorchWriter
 from workbench.formats.writing import Writer, own_keys
 from workbench.quantised import detect
-from workbench.quantised.settings import COMFY_KEY
 
 Request = bool | Mapping[str, Any] | None  # save's metadata=
 
@@ -96,9 +96,7 @@ def with_saved_metadata(checkpoint: Checkpoint, writer: type[Writer], request: R
 
 def _is_needed(key: str, checkpoint: Checkpoint) -> bool:
     """Whether a loader, or the meaning of a tensor's values, depends on the key."""
-    if key in _LOADER_KEYS:
-        return key not in private_keys(checkpoint)
-    return _gives_meaning(key, checkpoint)
+    return (key in _LOADER_KEYS and key not in private_keys(checkpoint)) or _gives_meaning(key, checkpoint)
 
 
 def _gives_meaning(key: str, checkpoint: Checkpoint) -> bool:
