@@ -11,6 +11,7 @@ import workbench as wb
 from tests.formats.suite import NUMPY_DTYPES, SHAPES, CountingSource, FormatSuite, corrupted, open_damaged, use_fully
 from tests.formats.tensorflow_files import expected, tflite_model
 from tests.formats.test_archives import WEIGHTS, pack
+from workbench.core import tiles
 from workbench.storage.files import File
 
 
@@ -139,6 +140,10 @@ def test_sparse_tensors_are_what_litert_makes_dense(written, name):
     np.testing.assert_array_equal(tensor.numpy(), dense, strict=True)
     np.testing.assert_array_equal(tensor[1:4, ..., 3:6], dense[1:4, ..., 3:6])
     assert tensor.stats()["max"] == dense.max()
+    for tile in (tensor.lazy.tile(1), (1,) * dense.ndim):
+        for box in tiles.boxes(dense.shape, tile):
+            np.testing.assert_array_equal(tensor.lazy.values(box), dense[box])
+    assert np.prod(tensor.lazy.tile(1)) < dense.size
 
 
 def test_the_converter_s_sparse_identity_and_a_stray_index(written):

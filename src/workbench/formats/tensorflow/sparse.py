@@ -62,7 +62,7 @@ def sparse_array(pages: Pages, sparsity: Any, stored: StoredArray, shape: Shape)
         if segments is None or indices is None or segments.size != places + 1:
             return None
         levels[number], places = levels[number]._replace(segments=segments, indices=indices), indices.size
-    return _Sparse(stored, levels, shape) if places == stored.size else None
+    return _Sparse(stored, levels, shape, order[0]) if places == stored.size else None
 
 
 def _indices(pages: Pages, table: Table | None, kind: int) -> LazyArray | None:
@@ -74,16 +74,20 @@ def _indices(pages: Pages, table: Table | None, kind: int) -> LazyArray | None:
 
 
 class _Sparse(LazyArray):
-    def __init__(self, stored: LazyArray, levels: list[_Level], shape: Shape) -> None:
-        self.parts, self.levels, self.shape, self.dtype = (stored,), levels, shape, stored.dtype
+    """A run of the first level's indices owns one run of the kept values, so it is read in slabs along `axis`."""
+
+    def __init__(self, stored: LazyArray, levels: list[_Level], shape: Shape, axis: int) -> None:
+        self.parts, self.levels, self.shape, self.dtype, self.axis = (stored,), levels, shape, stored.dtype, axis
+        self.step = shape[axis] // levels[0].size  # the side of a block
 
     def tile(self, values: int) -> Shape:
-        return tiles.row_major_tile(self.shape, max(values, self.parts[0].size))  # each read walks all kept values
+        steps = max(1, values * self.levels[0].size // self.size)
+        return tuple(min(size, steps * self.step) if at == self.axis else size for at, size in enumerate(self.shape))
 
     def read(self, box: Box) -> Array:
-        block = np.zeros(tiles.extents(box), self.dtype.carrier)
-        flat, stored = self._places(), self.parts[0]
-        values, inside = stored.read(tiles.whole(stored.shape)), np.zeros_like(flat)
+        block, slab = np.zeros(tiles.extents(box), self.dtype.carrier), box[self.axis]
+        flat, run = self._places(slab.start // self.step, -(-slab.stop // self.step))
+        values, inside = self.parts[0].read((run,)), np.zeros_like(flat)
         for axis, side in enumerate(box):
             index = flat // prod(self.shape[axis + 1 :]) % self.shape[axis] - side.start
             kept = (index >= 0) & (index < block.shape[axis])
@@ -91,19 +95,31 @@ class _Sparse(LazyArray):
         block.reshape(-1)[inside] = values
         return block
 
-    def _places(self) -> Array:
-        """The row-major place of each kept value in the dense tensor."""
-        flat = np.zeros(1, np.int64)
-        for size, stride, segments, indices in self.levels:
+    def _places(self, first: int, last: int) -> tuple[Array, slice]:
+        """For these indices of the first level: the row-major place of each kept value, and their run in the file."""
+        flat, start, stop = np.zeros(1, np.int64), 0, 1
+        for number, (size, stride, segments, indices) in enumerate(self.levels):
             if segments is None or indices is None:
                 flat = (flat[:, None] + stride * np.arange(size if flat.size else 0)).reshape(-1)
-                continue
-            starts, kept = segments.values().astype(np.int64), indices.values().astype(np.int64)
-            counts = np.diff(starts)
-            if starts[0] or starts[-1] != kept.size or (counts < 0).any() or ((kept < 0) | (kept >= size)).any():
-                raise FormatError(
-                    f"{self.sources()[0].name} is damaged: the indices of a sparse tensor do not fit its shape. "
-                    "Convert or download the model again."
-                )
-            flat = np.repeat(flat, counts) + stride * kept
-        return flat
+                start, stop = start * size, stop * size
+            else:
+                starts = segments.values((slice(start, stop + 1),)).astype(np.int64)
+                self._require(starts[0] == 0 or start > 0)
+                self._require(starts[-1] == indices.size or stop < segments.size - 1)
+                self._require((np.diff(starts, prepend=0, append=indices.size) >= 0).all())
+                start, stop = int(starts[0]), int(starts[-1])
+                kept = indices.values((slice(start, stop),)).astype(np.int64)
+                self._require(((kept >= 0) & (kept < size)).all())
+                flat = np.repeat(flat, np.diff(starts)) + stride * kept
+            if number == 0:
+                wanted = np.flatnonzero((flat >= first * stride) & (flat < last * stride))
+                start, stop = (int(wanted[0]), int(wanted[-1]) + 1) if len(wanted) else (0, 0)
+                flat = flat[start:stop]
+        return flat, slice(start, stop)
+
+    def _require(self, is_sound: Any) -> None:
+        if not is_sound:
+            raise FormatError(
+                f"{self.sources()[0].name} is damaged: the indices of a sparse tensor do not fit its shape. "
+                "Convert or download the model again."
+            )
