@@ -151,6 +151,7 @@ INDEXING = {
     "index_add_": lambda x, ids: x.clone().index_add_(1, ids, x[:, :2]),
     "index_copy": lambda x, ids: x.index_copy(1, ids, x[:, :2]),
     "index_fill": lambda x, ids: x.index_fill(1, ids, 0),
+    "index_reduce": lambda x, ids: x.index_reduce(1, ids, x[:, :2], "amax"),
     "gather": lambda x, ids: torch.gather(input=x, dim=2, index=ids[None, None]),
     "scatter_": lambda x, ids: x.clone().scatter_(1, ids[None, None], 2.0),
     "scatter_add": lambda x, ids: x.scatter_add(1, ids[None, None], x),

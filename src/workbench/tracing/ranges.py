@@ -15,7 +15,8 @@ from workbench.tracing.inputs import argument, has_values
 _LOOK_UP_ROWS = frozenset({"embedding", "embedding_bag"})
 _TAKE_LABELS = frozenset({"cross_entropy", "nll_loss"})
 _ALONG_AN_AXIS = frozenset(
-    {"index_select", "index_add", "index_copy", "index_fill", "gather", "scatter", "scatter_add", "scatter_reduce"}
+    {"index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
+    | {"gather", "scatter", "scatter_add", "scatter_reduce"}
 )
 _TAKE_KEYS = frozenset({"getitem", "setitem", "index_put"})
 _CHECKED = _LOOK_UP_ROWS | _TAKE_LABELS | _ALONG_AN_AXIS | _TAKE_KEYS | {"one_hot", "binary_cross_entropy"}
